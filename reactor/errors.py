@@ -1,0 +1,130 @@
+"""Every error that Reactor raises on purpose."""
+
+from collections.abc import Sequence
+
+
+class ReactorError(Exception):
+    """The base of Reactor's own errors."""
+
+
+class BuildError(ReactorError, ValueError, TypeError):
+    """A machine, agent, tool or hook is defined wrongly. `.mistakes` lists every mistake found."""
+
+    def __init__(self, *mistakes: str) -> None:
+        super().__init__(*mistakes)
+        self.mistakes = mistakes
+
+    def __str__(self) -> str:
+        if len(self.mistakes) == 1:
+            return self.mistakes[0]
+        return "\n  - ".join((f"{len(self.mistakes)} mistakes:", *self.mistakes))
+
+
+class EventDeclined(ReactorError):
+    """No row takes this event in this state. Nothing changed."""
+
+    def __init__(self, state: str, event: str, expected: Sequence[str], index: int | None = None) -> None:
+        super().__init__(state, event, expected, index)
+        self.state, self.event, self.expected, self.index = state, event, tuple(expected), index
+
+    def __str__(self) -> str:
+        place = "" if self.index is None else f"event {self.index}: "
+        why = f"expected: {', '.join(self.expected) or 'nothing'}"
+        if self.event in self.expected:
+            why = "its guard refused it"
+        return f"{place}{str(self.event)!r} is not valid in {self.state} ({why})"
+
+
+class EventDenied(EventDeclined):
+    """A hook denied the event, or was cut short while deciding. Nothing changed."""
+
+    def __init__(self, state: str, event: str, reason: str) -> None:
+        super().__init__(state, event, ())
+        self.args = (state, event, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{str(self.event)!r} was denied in {self.state}: {self.reason}"
+
+
+class Closed(ReactorError):
+    """The run is not open, or has ended, so what was asked for cannot happen."""
+
+
+class Aborted(Closed):
+    """A hook ended the machine's run with `Abort`."""
+
+
+class LimitExceeded(ReactorError):
+    """A machine went past `max_transitions`."""
+
+
+class Busy(ReactorError):
+    """There is no room for this now: a turn is running, or the queue is full."""
+
+
+class DataError(ReactorError, ValueError):
+    """Data cannot be written as JSON, or does not fit its declared type."""
+
+
+class JournalError(ReactorError):
+    """A journal cannot be read, replayed or written."""
+
+
+class JournalConflict(JournalError):
+    """Another writer holds the journal, or has written to it."""
+
+
+class ModelError(ReactorError):
+    """Raised by a model to say what kind of failure it met.
+
+    Args:
+        message: What went wrong. It is journalled, so it must hold no secret.
+        retryable: The failure is passing, and the step is worth another try.
+        retry_after: Seconds that the provider asked to wait.
+        overflow: The conversation does not fit the model's context.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        overflow: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.retryable, self.retry_after, self.overflow = retryable, retry_after, overflow
+
+
+class ToolError(ReactorError):
+    """Raised by a tool to give the model an `error` result with exactly this text."""
+
+
+class TurnError(ReactorError):
+    """`Result.check()` found an outcome other than `done`."""
+
+    def __init__(self, outcome: str, reason: str | None) -> None:
+        super().__init__(outcome, reason)
+        self.outcome, self.reason = outcome, reason
+
+    def __str__(self) -> str:
+        return f"the turn ended {self.outcome!r}" + (f": {self.reason}" if self.reason else "")
+
+
+class ReactorWarning(UserWarning):
+    """Something is suspect but usable: an unreachable state, a journal's torn last line."""
+
+
+def encodable(text: str) -> str:
+    """The text with lone surrogates replaced, so that it can always be journalled."""
+    return text.encode("utf-8", "replace").decode()
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one piece of text, for a record or a model."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, ReactorError):
+        return encodable(str(error))
+    return encodable(f"{type(error).__name__}: {error}".removesuffix(": "))
