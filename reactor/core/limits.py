@@ -1,0 +1,79 @@
+"""`Limits`: every bound on a run."""
+
+import dataclasses
+import math
+
+from reactor.errors import BuildError
+from reactor.spelling import checks_keywords
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """The backstops. Times are in seconds, and None lifts a limit.
+
+    Attributes:
+        max_steps: Model steps in one turn.
+        token_budget: Input and output tokens in one turn.
+        turn_timeout: One turn, not counting downtime or waits for approval.
+        model_timeout: One try at a model step.
+        stall_timeout: Silence from the model. Real streams stall for a minute and recover.
+        model_retries: Further tries at a step after passing failures.
+        retry_delay: The wait before the first retry. It doubles each time, up to a minute.
+        tool_timeout: One tool call, unless the tool sets its own.
+        max_parallel_tools: Calls of one reply that run together.
+        approval_timeout: The wait for an approval, after which the call is denied.
+        hook_timeout: One hook, unless the hook sets its own.
+        cleanup_timeout: The grace that cancelled work gets for its `finally`.
+        journal_timeout: One try at an append to a journal that is not written inline.
+        max_queued: Events or messages that may wait before `send` does.
+        max_transitions: Transitions in a plain machine's run. Agents use `max_steps` instead.
+    """
+
+    max_steps: int | None = 50
+    token_budget: int | None = 10_000_000
+    turn_timeout: float | None = 4 * 3600
+    model_timeout: float | None = 600
+    stall_timeout: float | None = 300
+    model_retries: int | None = 3
+    retry_delay: float = 0.5
+    tool_timeout: float | None = 600
+    max_parallel_tools: int | None = 16
+    approval_timeout: float | None = 24 * 3600
+    hook_timeout: float | None = 60
+    cleanup_timeout: float | None = 5
+    journal_timeout: float | None = 30
+    max_queued: int | None = 1000
+    max_transitions: int | None = None
+
+    def __post_init__(self) -> None:
+        mistakes = []
+        for name in self.__slots__:
+            value, seconds = getattr(self, name), name.endswith(("_timeout", "_delay"))
+            zero = name in ("model_retries", "retry_delay", "cleanup_timeout", "max_transitions")
+            if (value is not None or name == "retry_delay") and not is_amount(value, seconds, zero):
+                kind = "number of seconds" if seconds else "whole number"
+                least = "0 or more" if zero else "above 0"
+                mistakes.append(f"Limits: {name} is a {kind}, {least}, not {value!r}")
+        if mistakes:
+            raise BuildError(*mistakes)
+
+
+Limits.__init__ = checks_keywords(Limits.__init__)  # type: ignore[method-assign]
+
+
+def is_amount(value: object, fractional: bool = True, zero: bool = False) -> bool:
+    """Whether this is a finite number above 0, or at 0 where that is allowed."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return (fractional or isinstance(value, int)) and (0 < value < math.inf or (zero and value == 0))
+
+
+def checked_limits(limits: object) -> Limits:
+    if limits is None:
+        return _DEFAULTS
+    if not isinstance(limits, Limits):
+        raise BuildError(f"limits is a Limits(...), not {type(limits).__name__}")
+    return limits
+
+
+_DEFAULTS = Limits()
