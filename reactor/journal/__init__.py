@@ -1,0 +1,1 @@
+"""Records, the journal protocol, its file and memory forms, and replay."""

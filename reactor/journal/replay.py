@@ -1,0 +1,136 @@
+"""Rebuilds a run from its records, by stepping the core and discarding the effects."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic
+
+import msgspec
+from msgspec.structs import replace
+
+from reactor.core import PlannedMachine, Snapshot, Step, begin, halt, skip, step
+from reactor.core.snapshot import NO_PLAN
+from reactor.core.stepping import advance
+from reactor.errors import DataError, JournalError, describe
+from reactor.journal.codec import decode
+from reactor.journal.records import VERSION, Header, Record
+from reactor.machine.parts import C, Event
+from reactor.machine.table import Machine
+
+_read_record = msgspec.json.Decoder(Record).decode
+
+
+class Reader:
+    """A journal's header and records, checked for form and numbering but not against a table."""
+
+    def __init__(self, lines: Iterable[bytes], name: str) -> None:
+        self.name = name
+        self.line = 0
+        self._lines = iter(lines)
+        for line in self._lines:
+            self.line += 1
+            if line.strip():
+                self.header = self._read_header(line)
+                return
+        raise JournalError(f"{name}: the journal is empty")
+
+    def __iter__(self) -> Iterator[Record]:
+        expected = itertools.count(1)
+        for line in self._lines:
+            self.line += 1
+            try:
+                record = _read_record(line)
+            except (ValueError, RecursionError, msgspec.DecodeError) as error:
+                if not line.strip():
+                    continue
+                raise self.error(f"damaged record: {error}") from None
+            if record.seq != (seq := next(expected)):
+                raise self.error(f"expected record {seq}, found record {record.seq}")
+            yield record
+
+    def error(self, cause: str) -> JournalError:
+        return JournalError(f"{self.name}, line {self.line}: {cause}")
+
+    def _read_header(self, line: bytes) -> Header:
+        try:
+            version = decode(decode(line, dict[str, msgspec.Raw])["reactor"], int)
+            if version > VERSION:
+                raise self.error(f"format version {version} is newer than this release reads; upgrade it")
+            header: Header = decode(line, Header)
+        except (KeyError, DataError):
+            raise self.error("this is not the first record of a Reactor journal") from None
+        return header
+
+
+class Replay(Generic[C]):
+    """Steps a table through a journal. Any record that it no longer gives is a `JournalError`."""
+
+    def __init__(self, reader: Reader, machine: Machine[C], context_type: Any = None) -> None:
+        self._reader, self._machine = reader, machine
+        header = reader.header
+        try:
+            context = decode(header.context, machine.context_type or context_type or Any)
+            self.first = begin(machine, context, header.time)
+            self._expect(self.first.snapshot.state, header.state)
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    def __iter__(self) -> Iterator[tuple[Record, Step[C]]]:
+        snapshot = self.first.snapshot
+        for record in self._reader:
+            try:
+                taken = self._step(snapshot, record)
+            except Exception as error:
+                raise self._refusal(error) from error
+            snapshot = taken.snapshot
+            yield record, taken
+
+    def last(self) -> Snapshot[C]:
+        """The snapshot after the last record."""
+        machine, snapshot = self._machine, self.first.snapshot
+        if not isinstance(machine, PlannedMachine):
+            for _, taken in self:
+                snapshot = taken.snapshot
+            return snapshot
+        # A plan follows from the context alone, so only the last one needs to be made.
+        for record in self._reader:
+            if record.kind != "transition":
+                snapshot = replace(snapshot, seq=record.seq, time=record.time)
+                continue
+            try:
+                route, transition = advance(machine, snapshot, self._event(record), record.time)
+                self._expect(route.target, record.target)
+            except Exception as error:
+                raise self._refusal(error) from error
+            count = snapshot.transitions + 1
+            snapshot = Snapshot(route.target, transition.context, NO_PLAN, record.seq, record.time, count)
+        return replace(snapshot, plan=machine.plan(snapshot.state, snapshot.context))
+
+    def _step(self, snapshot: Snapshot[C], record: Record) -> Step[C]:
+        if record.kind != "transition":
+            event = Event(record.event, decode(record.data) if record.data else None, record.token)
+            if record.kind == "aborted":
+                return halt(snapshot, event, record.time)
+            return skip(snapshot, event, record.time, record.kind)
+        event, due = self._event(record), snapshot.plan.due
+        if due and due.name == event.name and event.data is None:
+            event = due
+        taken = step(self._machine, snapshot, event, record.time)
+        if taken.kind == "stale":
+            raise ValueError(f"{record.event!r} comes from {record.token!r}, which is not running")
+        self._expect(taken.snapshot.state, record.target)
+        return taken
+
+    def _event(self, record: Record) -> Event:
+        data = decode(record.data, self._machine.data_types.get(record.event, Any)) if record.data else None
+        return Event(record.event, data, record.token)
+
+    @staticmethod
+    def _expect(state: str, recorded: str) -> None:
+        if state != recorded:
+            raise DataError(f"the table leads to {state}, but the record to {recorded}")
+
+    def _refusal(self, error: Exception) -> JournalError:
+        cause, header = describe(error), self._reader.header
+        if header.fingerprint != self._machine.fingerprint:
+            cause += f"; the table differs from the one that wrote this journal ({header.machine!r})"
+        return self._reader.error(cause)
