@@ -1,0 +1,1 @@
+"""The live loop: it performs the effects that the core asks for."""

@@ -1,0 +1,271 @@
+"""Hooks, their verdicts, and how several verdicts make one."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+import anyio
+
+from reactor.core.limits import is_amount
+from reactor.errors import BuildError, describe
+from reactor.machine.parts import Route, Transition, name_of
+from reactor.machine.table import Machine
+from reactor.runtime.tasks import is_failure, watch
+from reactor.spelling import checks_keywords, did_you_mean
+
+Names = str | Iterable[str] | None
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Replace:
+    """Go on with this value in place of what the hook was shown: an event's data, a call, a result."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Deny:
+    """Refuse this one event or call. The run goes on."""
+
+    reason: str = "denied by a hook"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ask:
+    """Hold a tool call until it is approved."""
+
+    reason: str = "needs approval"
+
+
+@dataclasses.dataclass(frozen=True)
+class Abort:
+    """End the turn, or a plain machine's run."""
+
+    reason: str = "aborted by a hook"
+
+
+Verdict = Deny | Ask | Abort
+
+
+@dataclasses.dataclass(frozen=True)
+class Hook:
+    """A function, the point that it runs at, and its filters. Made by `@before`, `@after` and the like."""
+
+    point: str
+    function: Function
+    timeout: float | None
+    filters: dict[str, frozenset[str]] = dataclasses.field(hash=False)
+    arity: int = 1
+    context_parameter: str | None = None
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.function(*args, **keywords)
+
+    def __str__(self) -> str:
+        return f"{self.point} hook {name_of(self.function)}"
+
+
+class HookFailure(Exception):
+    """A hook raised, overran its timeout or returned no verdict."""
+
+    def __init__(self, hook: Hook, cause: BaseException) -> None:
+        super().__init__(hook, cause)
+        self.hook, self.cause = hook, cause
+
+    def __str__(self) -> str:
+        return f"{self.hook} failed: {describe(self.cause)}"
+
+
+class CutShort(Exception):
+    """An interrupt or a timeout cancelled a waiting hook."""
+
+
+def context_parameter(signature: inspect.Signature) -> str | None:
+    """The parameter by which a tool or hook asks for its `RunContext`: by that type, or an untyped `ctx`."""
+    for name, parameter in signature.parameters.items():
+        written = parameter.annotation
+        if written is parameter.empty:
+            if name == "ctx":
+                return name
+        elif "RunContext" in (written if isinstance(written, str) else str(written)):
+            return name
+    return None
+
+
+def make_hook(
+    point: str, function: Function | None, timeout: float | None, shown: Sequence[str], **filters: Names
+) -> Any:
+    """A hook, or a decorator that makes one. Its function takes the last one or more of `shown`."""
+    if function is None:
+        return lambda function: make_hook(point, function, timeout, shown, **filters)
+    if not callable(function):
+        raise BuildError(f"@{point} decorates a function, not {function!r}; filters are keywords")
+    label = f"{point} hook {name_of(function)}"
+    if timeout is not None and not (is_amount(timeout) or timeout == math.inf):
+        raise BuildError(f"{label}: timeout is a number of seconds above 0, not {timeout!r}")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A built-in.
+        signature = inspect.signature(lambda _: None)
+    context = None if point in ("before", "after") else context_parameter(signature)
+    parameters = [each for each in signature.parameters.values() if each.name != context]
+    arity = max(1, sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters))
+    try:
+        signature.bind(*shown[-arity:], **({context: None} if context else {}))
+    except TypeError:
+        raise BuildError(f"{label} must take ({', '.join(shown)})") from None
+    wanted = {
+        key: frozenset([names] if isinstance(names, str) else names)
+        for key, names in filters.items()
+        if names is not None
+    }
+    return Hook(point, function, timeout, wanted, arity, context)
+
+
+F = TypeVar("F", bound=Callable[[Transition[Any]], Any])
+
+
+@overload
+def before(function: F, /, *, source: Names = ..., event: Names = ..., target: Names = ...,
+           timeout: float | None = ...) -> Hook: ...  # fmt: skip
+@overload
+def before(*, source: Names = ..., event: Names = ..., target: Names = ...,
+           timeout: float | None = ...) -> Callable[[F], Hook]: ...  # fmt: skip
+@checks_keywords
+def before(function: F | None = None, /, *, source: Names = None, event: Names = None, target: Names = None,
+           timeout: float | None = None) -> Any:  # fmt: skip
+    """Decide on a transition before it is taken: return None, `Replace(data)`, `Deny` or `Abort`."""
+    return make_hook("before", function, timeout, ["transition"], source=source, event=event, target=target)
+
+
+@overload
+def after(function: F, /, *, source: Names = ..., event: Names = ..., target: Names = ...,
+          timeout: float | None = ...) -> Hook: ...  # fmt: skip
+@overload
+def after(*, source: Names = ..., event: Names = ..., target: Names = ...,
+          timeout: float | None = ...) -> Callable[[F], Hook]: ...  # fmt: skip
+@checks_keywords
+def after(function: F | None = None, /, *, source: Names = None, event: Names = None, target: Names = None,
+          timeout: float | None = None) -> Any:  # fmt: skip
+    """Observe a transition once it is journalled. An error is logged, and the run goes on."""
+    return make_hook("after", function, timeout, ["transition"], source=source, event=event, target=target)
+
+
+def checked_hooks(hooks: Iterable[Any], points: Sequence[str]) -> tuple[Hook, ...]:
+    """The hooks as one flat tuple. A list among them is a set of hooks that work together."""
+    if not isinstance(hooks, Iterable):
+        raise BuildError(f"hooks is a list of hooks; did you mean hooks=[{name_of(hooks)}]?")
+    flat = tuple(hook for each in hooks for hook in (each if isinstance(each, list | tuple) else [each]))
+    decorators = ", ".join(f"@{point}" for point in points)
+    if wrong := [hook for hook in flat if not isinstance(hook, Hook) or hook.point not in points]:
+        names = (hook if isinstance(hook, Hook) else name_of(hook) for hook in wrong)
+        raise BuildError(*(f"{name} is not a hook for here; use one of {decorators}" for name in names))
+    return flat
+
+
+class TransitionHooks:
+    """The hooks of each route, worked out once, so that a hook that matches nothing costs nothing."""
+
+    def __init__(self, machine: Machine[Any], hooks: Sequence[Hook], unseen: Sequence[str] = ()) -> None:
+        self.before: dict[Route, tuple[Hook, ...]] = {}
+        self.after: dict[Route, tuple[Hook, ...]] = {}
+        events = [event for event in machine.events if event not in unseen]
+        known = {"source": list(machine.states), "target": list(machine.states), "event": events}
+        hooks = [hook for hook in hooks if hook.point in ("before", "after")]
+        mistakes = [
+            f"{hook}: the table has no {key} '{name}'{did_you_mean(name, known[key])}"
+            for hook in hooks
+            for key, names in hook.filters.items()
+            for name in sorted(names.difference(known[key]), key=str)
+        ]
+        if mistakes:
+            raise BuildError(*mistakes)
+        for hook in hooks:
+            table = self.before if hook.point == "before" else self.after
+            for route in (route for routes in machine.routes.values() for route in routes):
+                facts = {
+                    "source": machine.lineage(route.source),
+                    "event": (route.row.event,),
+                    "target": machine.lineage(route.target) if route.row.target else (),
+                }
+                matches = all(names.intersection(facts[key]) for key, names in hook.filters.items())
+                if matches and route.row.event not in unseen:
+                    table[route] = (*table.get(route, ()), hook)
+        self.deciding = {(route.source, route.row.event) for route in self.before}
+
+
+OnWait = Callable[[anyio.CancelScope], None]
+
+
+async def call_hook(
+    hook: Hook, args: tuple[Any, ...], timeout: float | None, on_wait: OnWait | None = None, ctx: Any = None
+) -> Any:
+    """What the hook returns. `on_wait` is given the scope that cuts it short, if it comes to wait."""
+    try:
+        if hook.context_parameter:
+            result = hook.function(*args[-hook.arity :], **{hook.context_parameter: ctx})
+        else:
+            result = hook.function(*args[-hook.arity :])
+        if result is None or not hasattr(result, "__await__"):
+            return result
+        seconds = hook.timeout or timeout or math.inf
+
+        def arm() -> None:
+            scope.deadline = anyio.current_time() + seconds
+            if on_wait:
+                on_wait(scope)
+
+        with anyio.CancelScope() as scope:
+            result = await watch(result, arm)
+        if scope.cancel_called and scope.deadline != -math.inf:
+            raise TimeoutError(f"{hook} took longer than {seconds:g} s")
+    except BaseException as error:
+        if is_failure(error):
+            raise HookFailure(hook, error) from error
+        raise
+    if scope.cancel_called:
+        raise CutShort
+    return result
+
+
+def cut_short(scope: anyio.CancelScope) -> None:
+    scope.deadline = -math.inf
+    scope.cancel()
+
+
+async def decide(
+    hooks: Sequence[Hook],
+    args: tuple[Any, ...],
+    replace: Callable[[Any, Any], Any],
+    timeout: float | None,
+    on_wait: OnWait | None = None,
+    ctx: Any = None,
+) -> tuple[Any, Verdict | None]:
+    """Show the last of `args` to each hook in turn. Returns it as replaced, and the strongest verdict."""
+    verdict: Verdict | None = None
+    for hook in hooks:
+        said = await call_hook(hook, args, timeout, on_wait, ctx)
+        if said is None:
+            continue
+        try:
+            if isinstance(said, Replace):
+                args = (*args[:-1], replace(args[-1], said.value))
+            elif isinstance(said, Abort):
+                return args[-1], said
+            elif isinstance(said, Deny):
+                verdict = verdict if isinstance(verdict, Deny) else said
+            elif isinstance(said, Ask) and hook.point == "before_tool":
+                verdict = verdict or said
+            else:
+                ask = "Ask, " if hook.point == "before_tool" else ""
+                raise TypeError(f"it returned {type(said).__name__}, not None, Replace, Deny, {ask}or Abort")
+        except Exception as error:
+            raise HookFailure(hook, error) from error
+    return args[-1], verdict
+
+
+async def maybe_await(result: Awaitable[Any] | Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,32 @@
+"""One structlog event for each record. Reactor never configures logging, and is silent until the host has."""
+
+import sys
+from typing import Any
+
+from reactor.core import Step
+from reactor.journal.codec import decode, encode
+
+
+def bound_log(log: Any, session: str, machine: str) -> Any:
+    if log is None:
+        # A host that has not imported structlog has not configured it, and need not pay for the import.
+        structlog = sys.modules.get("structlog")
+        if structlog is None or not structlog.is_configured():
+            return None
+        log = structlog.get_logger("reactor")
+    return log.bind(session=session, machine=machine)
+
+
+def log_step(log: Any, source: str, taken: Step[Any], ids: dict[str, Any], with_data: bool) -> None:
+    after, event = taken.snapshot, taken.event
+    if event.token is not None:
+        ids["token"] = event.token
+    try:
+        if with_data and event.data is not None:
+            ids["data"] = decode(encode(event.data))
+    except ValueError:
+        ids["data"] = repr(event.data)
+    log.info(
+        f"reactor.{taken.kind}", seq=after.seq, source=str(source), trigger=str(event.name),
+        target=str(after.state), time=after.time, **ids,
+    )  # fmt: skip

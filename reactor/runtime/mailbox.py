@@ -1,0 +1,84 @@
+"""The queues, and the order in which they are served.
+
+1. Events raised while handling another.
+2. The event that the snapshot says is due.
+3. Interrupts, work results and timeouts, in order of arrival, so work that finished first is kept.
+4. User events.
+"""
+
+from collections import deque
+from contextvars import Context
+from typing import Any, Literal
+
+from reactor.core import Snapshot
+from reactor.machine.parts import Event
+from reactor.runtime.backends import Latch
+
+Origin = Literal["raised", "due", "interrupt", "result", "timeout", "user"]
+
+
+class Letter:
+    """An event on its way through the loop, and the way back to its sender."""
+
+    __slots__ = ("answer", "cause", "context", "error", "event", "heir", "origin", "sender", "stops")
+
+    def __init__(self, event: Event, origin: Origin, cause: BaseException | None = None) -> None:
+        self.event, self.origin = event, origin
+        self.cause = cause  # The error behind a `failed` event, for the owner if no row takes it.
+        self.stops = False  # It is expected to end the work that is running.
+        self.heir: str | None = None  # The job that the sending task goes on to serve.
+        self.context: Context | None = None  # The sender's context variables, for the work it leads to.
+        self.sender: Latch | None = None
+        self.answer: Snapshot[Any] | None = None
+        self.error: BaseException | None = None
+
+
+class Mailbox:
+    __slots__ = ("holds", "overtaking", "raised", "urgent", "user")
+
+    def __init__(self) -> None:
+        # An empty deque takes ten times the memory of a list, and the first two queues stay short.
+        self.raised: list[Letter] = []
+        self.urgent: list[Letter] = []
+        self.user: deque[Letter] = deque()
+        self.holds = 0  # Letters waiting that bar new work from starting.
+        self.overtaking = False  # A hook was cut short: what cut it goes ahead of a due event.
+
+    def __bool__(self) -> bool:
+        return bool(self.raised or self.urgent or self.user)
+
+    def put(self, letter: Letter) -> None:
+        self.holds += letter.stops or letter.origin == "interrupt"
+        if letter.origin == "user":
+            self.user.append(letter)
+        else:
+            (self.raised if letter.origin == "raised" else self.urgent).append(letter)
+
+    def take(self, due: Event | None) -> Letter | None:
+        if self.raised:
+            letter = self.raised.pop(0)
+        elif due and not (self.overtaking and self.holds):
+            self.overtaking = False
+            return Letter(due, "due")
+        elif self.urgent:
+            letter = self.urgent.pop(0)
+        else:
+            return self.user.popleft() if self.user else None
+        self.holds -= letter.stops or letter.origin == "interrupt"
+        return letter
+
+    def take_user(self, names: tuple[str, ...]) -> Letter | None:
+        """The first user event with one of these names."""
+        for letter in self.user:
+            if letter.event.name in names:
+                self.user.remove(letter)
+                return letter
+        return None
+
+    def has_stop(self) -> bool:
+        return bool(self.holds) and any(letter.stops for letter in self.urgent)
+
+    def drain(self) -> list[Letter]:
+        letters = [*self.raised, *self.urgent, *self.user]
+        self.raised, self.urgent, self.user, self.holds = [], [], deque(), 0
+        return letters
