@@ -1,0 +1,131 @@
+"""LLM agents as an event loop driving a table-driven state machine."""
+
+from reactor.agent.agent import Agent, Model
+from reactor.agent.context import ModelRequest, RunContext
+from reactor.agent.hooks import after_model, after_tool, before_model, before_tool
+from reactor.agent.pure.conversation import Conversation, Outcome
+from reactor.agent.pure.events import Approval, Summary
+from reactor.agent.pure.messages import Image, Message, Reply, ToolCall, ToolResult, Usage, UserMessage
+from reactor.agent.result import Result
+from reactor.agent.saved import Recording, Saved, load
+from reactor.agent.session import Session
+from reactor.agent.tools import Tool, tool
+from reactor.agent.turn import Turn
+from reactor.agent.updates import (
+    ApprovalNeeded,
+    ApprovalSettled,
+    MessageAdded,
+    Reset,
+    Retraction,
+    TextDelta,
+    ToolCalled,
+    ToolFinished,
+    Transitioned,
+    TurnEnded,
+    Update,
+)
+from reactor.core.limits import Limits
+from reactor.errors import (
+    Aborted,
+    BuildError,
+    Busy,
+    Closed,
+    DataError,
+    EventDeclined,
+    EventDenied,
+    JournalConflict,
+    JournalError,
+    LimitExceeded,
+    ModelError,
+    ReactorError,
+    ReactorWarning,
+    ToolError,
+    TurnError,
+)
+from reactor.journal.file import FileJournal
+from reactor.journal.memory import MemoryJournal
+from reactor.journal.protocol import Journal
+from reactor.machine.five_rows import FIVE_ROWS, run_state_machine
+from reactor.machine.parts import Event, Row, State, Transition
+from reactor.machine.table import Machine
+from reactor.runtime.driver import Work
+from reactor.runtime.hooks import Abort, Ask, Deny, Hook, Replace, after, before
+from reactor.runtime.reactor import Reactor
+from reactor.spelling import did_you_mean
+
+__all__ = [
+    "FIVE_ROWS",
+    "Abort",
+    "Aborted",
+    "Agent",
+    "Approval",
+    "ApprovalNeeded",
+    "ApprovalSettled",
+    "Ask",
+    "BuildError",
+    "Busy",
+    "Closed",
+    "Conversation",
+    "DataError",
+    "Deny",
+    "Event",
+    "EventDeclined",
+    "EventDenied",
+    "FileJournal",
+    "Hook",
+    "Image",
+    "Journal",
+    "JournalConflict",
+    "JournalError",
+    "LimitExceeded",
+    "Limits",
+    "Machine",
+    "MemoryJournal",
+    "Message",
+    "MessageAdded",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "Outcome",
+    "Reactor",
+    "ReactorError",
+    "ReactorWarning",
+    "Recording",
+    "Replace",
+    "Reply",
+    "Reset",
+    "Result",
+    "Retraction",
+    "Row",
+    "RunContext",
+    "Saved",
+    "Session",
+    "State",
+    "Summary",
+    "TextDelta",
+    "Tool",
+    "ToolCall",
+    "ToolCalled",
+    "ToolError",
+    "ToolFinished",
+    "ToolResult",
+    "Transition",
+    "Transitioned",
+    "Turn",
+    "TurnEnded",
+    "TurnError",
+    "Update",
+    "Usage",
+    "UserMessage",
+    "Work",
+    "after",
+    "after_model",
+    "after_tool",
+    "before",
+    "before_model",
+    "before_tool",
+    "did_you_mean",
+    "load",
+    "run_state_machine",
+    "tool",
+]

@@ -1,0 +1,259 @@
+"""Connects the loop to an agent: which code does each job, and what hooks' verdicts mean for a turn."""
+
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from msgspec.structs import replace
+
+from reactor.agent import intake, work
+from reactor.agent.feed import Feed
+from reactor.agent.pure import calls
+from reactor.agent.pure.conversation import Call, Conversation
+from reactor.agent.pure.endings import OUTCOMES
+from reactor.agent.pure.events import Answer, Approval, Denial, Stop
+from reactor.agent.pure.inbox import MESSAGES
+from reactor.agent.pure.messages import Reply, ToolResult, Usage, UserMessage
+from reactor.agent.pure.planning import COMPACTING
+from reactor.agent.site import LiveSite
+from reactor.core import Job, Snapshot, Step, Timer
+from reactor.errors import describe, encodable
+from reactor.machine.five_rows import IDLE, TOOL_CALL
+from reactor.machine.parts import Event
+from reactor.runtime.driver import Driver, is_async
+from reactor.runtime.hooks import Abort, Deny, HookFailure, Verdict, maybe_await
+from reactor.runtime.mailbox import Letter
+from reactor.runtime.tasks import Task
+
+if TYPE_CHECKING:
+    from reactor.agent.agent import Agent
+
+Approver = Callable[[Approval], Any]
+
+
+class AgentDriver(Driver[Conversation]):
+    unseen = ("message_accepted", "resumed")
+    echoes = MESSAGES
+
+    def __init__(self, agent: "Agent[Any]", deps: Any, approver: Approver | None, attended: bool) -> None:
+        self.agent, self.deps = agent, deps
+        self._approver, self._attended = approver, attended
+        self.feed = Feed(self)
+        self.sites: dict[str, LiveSite] = {}
+        self.threads: set[threading.Event] = set()
+        self.causes: dict[int, BaseException] = {}  # The exception behind the latest failed turn.
+        self.last_compaction: Event | None = None
+        self._unbegun: set[str] = set()
+        self._contexts: dict[int, Context] = {}
+
+    # Jobs
+
+    async def work(self, job: Job, task: Task) -> Event | None:
+        agent, kind = self.agent, job.kind
+        if kind == "approval":
+            return await self._approve(job.subject)
+        site = LiveSite(self, task)
+        if not (kind == "tool" and job.subject.traits.host):  # That call's site comes with its result.
+            self.sites[task.token] = site
+        if kind == "model":
+            return await work.think(agent, site)
+        if kind == "respond":
+            return await work.respond(agent, site)
+        if kind == "compact":
+            summary = await work.summarise(agent, site, "request") if agent.compaction else None
+            return Event("compacted", summary)
+        state: Call = job.subject
+        call = state.call
+        if kind == "check":
+            checked = await work.check_call(agent, site, state)
+            if checked.name != "tool_started":
+                return checked
+            await site.report(checked, heir=f"tool:{call.id}")
+            if task.cancelled:
+                return None
+            call, self.sites[task.token] = calls.find(site.conversation, call.id).call, site
+        if not state.traits.host:
+            self._unbegun.discard(task.token)
+        event = await work.run_call(agent, site, call)
+        if event is None and not self._attended:
+            why = "Only the host can run this tool, and in agent.run() there is no host to do so."
+            return Event("tool_result", calls.result_for(call, "error", why))
+        return event
+
+    async def _approve(self, approval: Approval) -> Event | None:
+        approver = self._approver
+        if approver is None:
+            nobody = Answer(
+                approval.id, f"This call needs approval ({approval.reason}), and nobody can give it."
+            )
+            return None if self._attended else Event("refused", nobody)
+        if is_async(approver):
+            said = await approver(approval)
+        else:
+            said = await maybe_await(
+                await anyio.to_thread.run_sync(approver, approval, abandon_on_cancel=True)
+            )
+        if said is True:
+            return Event("approved", Answer(approval.id))
+        reason = work.reason_of(said) if isinstance(said, Deny) else "This call was not approved."
+        return Event("refused", Answer(approval.id, reason))
+
+    def context_for(self, token: str) -> Context:
+        turn = self.loop.snapshot.context.turn
+        return self._contexts.get(turn.numbers[0] if turn else 0, self.loop.host_context)
+
+    def failure(self, token: str, error: BaseException) -> Event:
+        job = self.loop.snapshot.plan.jobs.get(token)
+        if job is None or job.kind in ("respond", "compact"):
+            event = Event("failed", Stop(reason=describe(error)))
+        elif job.kind == "model":
+            event = work.model_failure(error)
+        elif job.kind == "approval":
+            event = Event("refused", Answer(job.subject.id, f"The approver failed: {describe(error)}"))
+        else:
+            event = Event("tool_result", work.call_failure(job.subject.call, error))
+        return Event(event.name, event.data, token)
+
+    def lost(self, token: str, error: BaseException) -> Event:
+        job = self.loop.snapshot.plan.jobs[token]
+        if job.kind == "tool":
+            return Event("tool_result", calls.result_for(job.subject.call, "unknown", calls.CUT_OFF), token)
+        return self.failure(token, error)
+
+    def deadline(self, token: str, timer: Timer) -> float | None:
+        site = self.sites.get(token.rpartition("/")[0])
+        if site and site.finished:  # Only hooks are left, and they have timeouts of their own.
+            return None
+        if site and timer.event == "stall_timeout":
+            return max(timer.deadline, site.heard + (self.agent.limits.stall_timeout or 0))
+        return timer.deadline
+
+    # Opening and closing
+
+    def resumed(self, snapshot: Snapshot[Conversation]) -> Event | None:
+        changed = snapshot.context.settings != self.agent._settings
+        if changed or snapshot.state != IDLE:
+            return Event("resumed", self.agent._settings if changed else None)
+        return None
+
+    def abandoned(self) -> Event:
+        return Event("interrupt", Stop(reason="the session was closed"))
+
+    def at_rest(self, snapshot: Snapshot[Conversation]) -> bool:
+        if snapshot.state != TOOL_CALL:
+            return snapshot.state == IDLE
+        return all(
+            self._attended and not self._approver
+            if call.asks
+            else call.phase in ("waiting", "done") or self._waits_for_host(call)
+            for call in snapshot.context.calls
+        )
+
+    def _waits_for_host(self, call: Call) -> bool:
+        return self._attended and call.traits.host and call.phase == "running"
+
+    # Verdicts
+
+    def deniable(self, event: Event) -> bool:
+        return event.name in MESSAGES or event.name in work.REPLIES
+
+    def replacement(self, event: Event, value: Any) -> Any:
+        if event.name in MESSAGES:
+            message = replace(event.data, text=value) if isinstance(value, str) else value
+            return replace(
+                intake.as_replayed(message, UserMessage, "the new message"), source=event.data.source
+            )
+        if event.name not in work.REPLIES:
+            return event.data
+        reply = work.new_reply(event.data, value)
+        if bool(reply.tool_calls) != bool(event.data.tool_calls):
+            raise ValueError(
+                "only an after_model hook can turn calls into an answer, or an answer into calls"
+            )
+        return reply
+
+    def refusal(self, event: Event, verdict: Verdict) -> Event:
+        reason = work.reason_of(verdict)
+        if isinstance(verdict, Abort):
+            instead_of = event.name if self.deniable(event) else None
+            return Event("aborted", Stop(reason=reason, instead_of=instead_of), event.token)
+        reply = event.data if isinstance(event.data, Reply) else None
+        return Event("denied", Denial(event.name, reason, reply), event.token)
+
+    def hook_failed(self, event: Event, failure: HookFailure) -> Event:
+        return Event("failed", Stop(reason=encodable(str(failure)), instead_of=event.name), event.token)
+
+    # Steps
+
+    def stamp(self, event: Event) -> Event:
+        if event.name == "tool_result":
+            site = self.sites.get(f"tool:{event.data.call_id}")
+            if site and site.spent:
+                return replace(event, data=replace(event.data, usage=site.spent))
+        elif event.name in OUTCOMES:
+            return replace(event, data=self._stamped(event.data or Stop()))
+        return event
+
+    def _stamped(self, stop: Stop) -> Stop:
+        c = self.loop.snapshot.context
+        if c.turn and (site := self.sites.get(c.turn.asking or "")):
+            reply = site.finished if isinstance(site.finished, Reply) else None
+            if stop.instead_of in work.REPLIES:  # A reply that a hook aborted on, or failed on, stays out.
+                return replace(stop, usage=reply.usage if reply else None)
+            return replace(stop, reply=reply) if reply else replace(stop, text=site.text)
+        open_calls = [call.call.id for call in c.calls if call.phase != "done"]
+        sites = [site for call_id in open_calls if (site := self.sites.get(f"tool:{call_id}"))]
+        spent = [site.spent for site in sites if site.spent]
+        return replace(
+            stop,
+            results=tuple(site.finished for site in sites if isinstance(site.finished, ToolResult)),
+            unstarted=tuple(call_id for call_id in open_calls if f"tool:{call_id}" in self._unbegun),
+            usage=sum(spent, Usage()) if spent else None,
+        )
+
+    def committed(
+        self, before: Snapshot[Conversation], taken: Step[Conversation], letter: Letter | None
+    ) -> None:
+        if taken.transition is None:
+            return
+        old, new = before.context, taken.snapshot.context
+        streamed = None
+        for token in taken.cancel:
+            self._unbegun.discard(token)
+            if token.startswith("model:"):
+                streamed = self.sites.pop(token).text if token in self.sites else ""
+            elif not token.startswith("tool:"):
+                self.sites.pop(token, None)
+        if not new.calls and old.calls:  # Until now, a timed-out call's site still had its usage to give.
+            self.sites.clear()
+        for token in taken.start:
+            if token.startswith("tool:") and not taken.snapshot.plan.jobs[token].subject.traits.host:
+                self._unbegun.add(token)
+        if new.accepted is not old.accepted and letter and letter.context:
+            self._contexts[len(new.accepted)] = letter.context
+        if new.endings is not old.endings:
+            for ending in new.endings[len(old.endings) :]:
+                for number in ending.numbers:
+                    self._contexts.pop(number, None)
+                if letter and letter.cause:
+                    self.causes = dict.fromkeys(ending.numbers, letter.cause)
+        if before.state == COMPACTING != taken.snapshot.state:
+            self.last_compaction = taken.event
+        self.feed.add_step(old, taken.transition, streamed)
+
+    def ids(self, before: Snapshot[Conversation], taken: Step[Conversation]) -> dict[str, Any]:
+        old, new, data = before.context, taken.snapshot.context, taken.event.data
+        ids: dict[str, Any] = {}
+        if turn := new.turn or old.turn:
+            ids["turn"] = turn.numbers[0]
+        if isinstance(data, ToolResult):
+            ids.update(call_id=data.call_id, tool=data.name, status=data.status)
+        elif new.calls and not old.calls:
+            ids["calls"] = {call.call.id: call.call.name for call in new.calls}
+        if isinstance(data, Reply) and data.usage:
+            ids.update(input_tokens=data.usage.input_tokens, output_tokens=data.usage.output_tokens)
+        if new.endings is not old.endings:
+            ids["outcome"] = new.endings[len(old.endings)].outcome
+        return ids

@@ -1,0 +1,130 @@
+"""What a conversation is made of. Every message has every attribute; those not of its role are empty."""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+Status = Literal["ok", "error", "denied", "timeout", "cancelled", "unknown"]
+
+
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Tokens. The input count includes those read from and written to a cache; the output, reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        """Input and output together."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage | None") -> "Usage":
+        if other is None:
+            return self
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+class Image(Struct, frozen=True, omit_defaults=True):
+    """A picture: its bytes and their media type, or a URL for the provider to fetch."""
+
+    data: bytes = b""
+    media_type: str = "image/png"
+    url: str | None = None
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True):
+    """A model's request to run a tool.
+
+    Attributes:
+        id: Made unique in the conversation if it is empty or repeated.
+        name: The tool's name.
+        arguments: A model may give JSON text here instead; it is parsed.
+        error: Why the call cannot run, such as cut-off arguments. It gets an `error` result.
+        extra: The provider's own fields, passed back unchanged.
+    """
+
+    id: str = ""
+    name: str = ""
+    arguments: dict[str, Any] = {}
+    error: str | None = None
+    extra: dict[str, Any] | None = None
+
+
+class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="user"):
+    """What the user said or, if it has a `source`, news from elsewhere: a notice, feedback, a summary."""
+
+    text: str = ""
+    images: tuple[Image, ...] = ()
+    source: str | None = None
+
+    role: ClassVar[Literal["user"]] = "user"
+    tool_calls: ClassVar[tuple[ToolCall, ...]] = ()
+    call_id: ClassVar[None] = None
+    status: ClassVar[None] = None
+    usage: ClassVar[None] = None
+
+
+class Reply(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="assistant"):
+    """What a model returns.
+
+    Attributes:
+        text: What it said.
+        tool_calls: The tools that it wants run.
+        usage: What the step cost.
+        model: The model that answered.
+        provider: The API that `blocks` belong to.
+        blocks: That API's opaque parts, such as signed thinking: JSON, kept unchanged and in order.
+        stop_reason: The provider's own word for why it stopped.
+        partial: The turn ended before all of the text was streamed or delivered.
+    """
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage | None = None
+    model: str | None = None
+    provider: str | None = None
+    blocks: tuple[Any, ...] = ()
+    stop_reason: str | None = None
+    partial: bool = False
+
+    role: ClassVar[Literal["assistant"]] = "assistant"
+    images: ClassVar[tuple[Image, ...]] = ()
+    source: ClassVar[None] = None
+    call_id: ClassVar[None] = None
+    status: ClassVar[None] = None
+
+
+class ToolResult(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="tool"):
+    """The one answer to a tool call.
+
+    Attributes:
+        call_id: The call that it answers.
+        text: What the model is told.
+        status: `cancelled` means that it never started; `timeout` and `unknown`, that it may have acted.
+        name: The tool's name.
+        images: Pictures that the tool returned.
+        usage: Tokens that the tool spent, as a child agent does.
+    """
+
+    call_id: str = ""
+    text: str = ""
+    status: Status = "ok"
+    name: str = ""
+    images: tuple[Image, ...] = ()
+    usage: Usage | None = None
+
+    role: ClassVar[Literal["tool"]] = "tool"
+    tool_calls: ClassVar[tuple[ToolCall, ...]] = ()
+    source: ClassVar[None] = None
+
+
+Message = UserMessage | Reply | ToolResult

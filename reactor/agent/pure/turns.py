@@ -1,0 +1,102 @@
+"""A turn's model steps: replies, feedback, retries, limits and compaction."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from reactor.agent.pure.conversation import Conversation, Move
+from reactor.agent.pure.events import Summary
+from reactor.agent.pure.messages import Reply, Usage, UserMessage
+
+LONGEST_BACK_OFF = 60
+
+
+def change_turn(c: Conversation, **changes: Any) -> Conversation:
+    return replace(c, turn=replace(c.running, **changes))
+
+
+def spend(c: Conversation, usage: Usage | None) -> Conversation:
+    if usage is None:
+        return c
+    return replace(c, usage=c.usage + usage, turn=c.turn and replace(c.turn, usage=c.turn.usage + usage))
+
+
+def add_reply(c: Conversation, reply: Reply) -> Conversation:
+    messages = c.messages.add(reply, [call.id for call in reply.tool_calls])
+    return spend(replace(c, messages=messages, turn=replace(c.running, asking=None)), reply.usage)
+
+
+def ask_model(c: Conversation, time: float, steps: int, retries: int) -> Conversation:
+    turn = replace(
+        c.running, asking=f"model:{c.serial + 1}", asked_at=time, steps=steps, retries=retries, retry_at=None
+    )
+    return replace(c, turn=turn, serial=c.serial + 1)
+
+
+def limit_reached(c: Conversation) -> str | None:
+    """The limit that bars another model step, as the name of its event."""
+    turn, limits = c.running, c.settings.limits
+    if limits.max_steps is not None and turn.steps >= limits.max_steps:
+        return "max_steps"
+    if limits.token_budget is not None and turn.usage.total_tokens >= limits.token_budget:
+        return "budget"
+    return None
+
+
+# Guards
+
+
+def of_calls(t: Move) -> bool:
+    return bool(t.data.event == "tool_needed")
+
+
+def of_answer(t: Move) -> bool:
+    return bool(t.data.event == "ready_to_respond")
+
+
+def can_retry(t: Move) -> bool:
+    allowed = t.context.settings.limits.model_retries
+    passing = t.event != "model_failed" or t.data.passing
+    return passing and (allowed is None or t.context.running.retries < allowed)
+
+
+# Updates
+
+
+def record_reply(t: Move) -> Conversation:
+    return add_reply(t.context, t.data)
+
+
+def send_back(t: Move) -> Conversation:
+    c = add_reply(t.context, t.data.reply)
+    return replace(c, messages=c.messages.add(UserMessage(t.data.reason, source="feedback")))
+
+
+def back_off(t: Move) -> Conversation:
+    c = t.context
+    delay = min(c.settings.limits.retry_delay * 2 ** min(c.running.retries, 30), LONGEST_BACK_OFF)
+    if t.data and t.data.retry_after is not None:
+        delay = t.data.retry_after
+    return change_turn(c, asking=None, retry_at=t.time + delay)
+
+
+def ask_again(t: Move) -> Conversation:
+    turn = t.context.running
+    return ask_model(t.context, t.time, turn.steps, turn.retries + 1)
+
+
+def begin_compacting(t: Move) -> Conversation:
+    return replace(t.context, serial=t.context.serial + 1, compacting_since=t.time)
+
+
+def compact(t: Move) -> Conversation:
+    summary: Summary | None = t.data
+    if summary is None:
+        return t.context
+    c = spend(t.context, summary.usage)
+    cut = min(c.summarised + summary.upto - bool(c.summary), len(c.messages))
+    while 0 < cut < len(c.messages) and c.messages[cut].role == "tool":  # A call stays with its result.
+        cut -= 1
+    if cut > c.summarised or (c.summary and cut == c.summarised):
+        c = replace(c, summary=UserMessage(summary.text, source="summary"), summarised=cut)
+    return change_turn(c, asked_at=t.time) if c.turn else c

@@ -1,0 +1,62 @@
+"""How a turn ended."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from reactor.agent import intake
+from reactor.agent.pure.conversation import Conversation, Ending, Outcome
+from reactor.agent.pure.messages import Message, Usage
+from reactor.errors import TurnError
+
+OutputT = TypeVar("OutputT")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result(Generic[OutputT]):
+    """A finished turn. Backstops are outcomes, not exceptions.
+
+    Attributes:
+        outcome: `done`, `interrupted`, `timeout`, `max_steps`, `budget`, `denied`, `aborted` or `failed`.
+        text: The text of the turn's last reply.
+        steps: The model steps that it took.
+        usage: The tokens that it used, its tools' included.
+        messages: The whole conversation as the turn left it, fit for `history=`.
+        new_messages: Those that the turn added.
+        error: Why it was not `done`.
+        output: The typed answer, or the text if the agent has no `output=`. None unless `done`.
+    """
+
+    outcome: Outcome
+    text: str
+    steps: int
+    usage: Usage
+    messages: Sequence[Message] = dataclasses.field(repr=False)
+    new_messages: Sequence[Message] = dataclasses.field(repr=False)
+    error: str | None
+    output: OutputT | None = dataclasses.field(repr=False)
+    _cause: BaseException | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def check(self) -> Self:
+        """This result, if its outcome is `done`.
+
+        Raises:
+            TurnError: If it is any other.
+        """
+        if self.outcome != "done":
+            raise TurnError(self.outcome, self.error) from self._cause
+        return self
+
+
+def result_of(
+    c: Conversation, ending: Ending, output_type: Any = None, cause: BaseException | None = None
+) -> Result[Any]:
+    messages = c.messages.upto(ending.stop)
+    new = messages.view(ending.first)
+    text = next((message.text for message in reversed(new) if message.role == "assistant"), "")
+    output = None
+    if ending.outcome == "done":
+        output = text if output_type is None else intake.output(text, output_type)
+    return Result(
+        ending.outcome, text, ending.steps, ending.usage, messages, new, ending.error, output, cause
+    )

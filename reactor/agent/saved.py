@@ -1,0 +1,103 @@
+"""Reads a journal without becoming its writer."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from reactor.agent.pure.conversation import Conversation
+from reactor.agent.pure.events import Approval
+from reactor.agent.pure.messages import Message
+from reactor.agent.pure.table import TURN_TABLE
+from reactor.agent.result import Result, result_of
+from reactor.core import Snapshot, Step
+from reactor.errors import JournalError
+from reactor.journal.file import FileJournal, read_lines
+from reactor.journal.memory import MemoryJournal
+from reactor.journal.records import Header, Record
+from reactor.journal.replay import Reader, Replay
+from reactor.machine.table import Machine
+
+Source = str | os.PathLike[str] | FileJournal | MemoryJournal | Iterable[bytes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A run as its journal leaves it. A plain machine's has a `context` only if its machine was given."""
+
+    id: str
+    state: str
+    seq: int
+    snapshot: Snapshot[Any] | None = dataclasses.field(repr=False)
+
+    @property
+    def context(self) -> Any:
+        """The context after the last record."""
+        return self.snapshot and self.snapshot.context
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """An agent's whole conversation."""
+        return self.context.messages if isinstance(self.context, Conversation) else ()
+
+    @property
+    def results(self) -> list[Result[str]]:
+        """An agent's finished turns, in order of ending."""
+        c = self.context
+        return [result_of(c, ending) for ending in c.endings] if isinstance(c, Conversation) else []
+
+    @property
+    def approvals(self) -> list[Approval]:
+        """An agent's calls that wait for a yes or no."""
+        return self.context.approvals if isinstance(self.context, Conversation) else []
+
+
+class Recording:
+    """A journal, to step through once: iterating gives each `(record, step)` after the `first` step.
+
+    `line` is the number of the line last read. For a plain machine's journal without its machine,
+    `first` and every step are None.
+    """
+
+    def __init__(self, journal: Source, machine: Machine[Any] | None = None, *, name: str | None = None):
+        if isinstance(journal, FileJournal):
+            journal = journal.path
+        if isinstance(journal, str | os.PathLike):
+            self._reader = Reader(read_lines(journal), name or os.fspath(journal))
+        else:
+            lines = journal.records if isinstance(journal, MemoryJournal) else journal
+            if not isinstance(lines, Iterable):
+                raise JournalError("to read a journal that is not a file, pass `await journal.read()`")
+            self._reader = Reader(lines, name or "journal")
+        self.header: Header = self._reader.header
+        is_agent = self.header.machine == TURN_TABLE.name and not self.header.rows
+        self.machine = machine or (TURN_TABLE if is_agent else None)
+        self._replay = Replay(self._reader, self.machine) if self.machine else None
+        self.first = self._replay.first if self._replay else None
+
+    @property
+    def line(self) -> int:
+        return self._reader.line
+
+    def __iter__(self) -> Iterator[tuple[Record, Step[Any] | None]]:
+        return iter(self._replay) if self._replay else ((record, None) for record in self._reader)
+
+
+def load(journal: Source, machine: Machine[Any] | None = None) -> Saved:
+    """Rebuild a run from its journal alone. It takes no lock and runs no effects.
+
+    Args:
+        journal: A path, or a journal's lines, as from `await journal.read()`.
+        machine: A plain machine's table, to rebuild its context too.
+
+    Raises:
+        JournalError: Naming the line that is damaged, or that the table no longer gives.
+    """
+    recording = Recording(journal, machine)
+    if recording._replay:
+        snapshot = recording._replay.last()
+        return Saved(recording.header.session, snapshot.state, snapshot.seq, snapshot)
+    state, seq = recording.header.state, 0
+    for record, _ in recording:
+        state, seq = record.target, record.seq
+    return Saved(recording.header.session, state, seq, None)

@@ -1,0 +1,93 @@
+"""What `session.updates()` yields. Each update encodes as JSON with its `kind`."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from reactor.agent.pure.conversation import Outcome
+from reactor.agent.pure.events import Approval
+from reactor.agent.pure.messages import Message, ToolCall, ToolResult
+
+
+class _Update(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """`cursor` is opaque: pass it as `after=` to go on from here. `turn` is the id of the update's turn."""
+
+    cursor: str = ""
+    turn: int | None = None
+
+    @property
+    def kind(self) -> Any:
+        return self.__struct_config__.tag
+
+
+class TextDelta(_Update, frozen=True, tag="text"):
+    """More of the reply's text. A model that does not stream gives all of it at once."""
+
+    text: str
+
+
+class Retraction(_Update, frozen=True, tag="retraction"):
+    """This much of the end of the text so far is withdrawn: after a retry, say."""
+
+    text: str
+
+
+class MessageAdded(_Update, frozen=True, tag="message"):
+    """A whole message has entered the conversation."""
+
+    message: Message
+
+
+class ToolCalled(_Update, frozen=True, tag="tool_call"):
+    """The model has asked for a tool."""
+
+    call: ToolCall
+
+
+class ToolFinished(_Update, frozen=True, tag="tool_result"):
+    """A call has its result. These come in order of finishing; the messages, in call order."""
+
+    result: ToolResult
+
+
+class ApprovalNeeded(_Update, frozen=True, tag="approval"):
+    """A call waits for `session.approve` or `session.deny`."""
+
+    approval: Approval
+
+
+class ApprovalSettled(_Update, frozen=True, tag="approval_settled"):
+    """An approval is no longer waited for."""
+
+    id: str
+
+
+class Transitioned(_Update, frozen=True, tag="transition"):
+    """The table took a row, at `time` seconds since the epoch."""
+
+    source: str
+    event: str
+    target: str
+    time: float
+
+
+class TurnEnded(_Update, frozen=True, tag="turn_ended"):
+    """A turn is over."""
+
+    outcome: Outcome
+    error: str | None
+
+
+class Reset(_Update, frozen=True, tag="reset"):
+    """Forget earlier updates: here are the whole messages, the text in flight and what is waited for."""
+
+    state: str
+    messages: tuple[Message, ...]
+    text: str
+    approvals: tuple[Approval, ...]
+
+
+Update = (
+    TextDelta | Retraction | MessageAdded | ToolCalled | ToolFinished | ApprovalNeeded | ApprovalSettled
+    | Transitioned | TurnEnded | Reset
+)  # fmt: skip
