@@ -1,0 +1,1 @@
+"""What plugs into Reactor, written against its public names alone."""

@@ -1,0 +1,52 @@
+"""The `reactor` command. Each subcommand is the `command` of a module here, imported only when it runs."""
+
+import importlib
+import io
+import sys
+import warnings
+
+import click
+
+from reactor import ReactorError, ReactorWarning, did_you_mean
+from reactor_handlers.cli.terminal import one_line
+
+COMMANDS = ("demo", "chat", "replay", "repair", "simulate", "check", "diagram")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise click.UsageError(f"no command {cmd_name!r}{did_you_mean(cmd_name, COMMANDS)}", ctx)
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", ReactorWarning)
+                warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            _say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        except ReactorError as error:
+            for line in getattr(error, "mistakes", [str(error)]):
+                _say(line)
+        ctx.exit(2)
+
+
+def _say(line: str) -> None:
+    click.echo(f"reactor: {one_line(line)}", err=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="agent-reactor")
+def main() -> None:
+    """Run, simulate, check and replay LLM agents."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
