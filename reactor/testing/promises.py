@@ -67,7 +67,7 @@ def observe(before: Snapshot[Conversation], step: Step[Conversation], memory: Me
         added=() if new.messages is old.messages else new.messages[len(old.messages) :],
         stop=data if step.route and isinstance(data, Stop) else _NO_STOP,
         started=[job.subject.call.id for job in jobs if job.kind == "tool"],
-        asks_model=any([job.kind == "model" for job in jobs]),
+        asks_model=any(job.kind == "model" for job in jobs),
         ends_turn=old.turn is not None and new.turn is None,
     )
 
@@ -146,7 +146,7 @@ def bounded(s: Seen) -> str | None:
         return f"model step {s.memory.steps + 1} starts, with max_steps={limit}"
     if s.new.turn and s.step.snapshot.state == "IDLE":
         return "the agent is idle, but its turn has no outcome"
-    backs_off = any([timer.event == "retry" for timer in plan.timers.values()])
+    backs_off = any(timer.event == "retry" for timer in plan.timers.values())
     if s.step.snapshot.state != "IDLE" and not (plan.jobs or plan.due or backs_off):
         return f"nothing is running or due in {s.step.snapshot.state}, so the turn cannot go on"
     over = sorted(_open_turns(s.old) - _open_turns(s.new))

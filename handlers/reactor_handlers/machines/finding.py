@@ -1,0 +1,109 @@
+"""Finds the machine or other object that a command line names."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from reactor import Agent, BuildError, Machine, did_you_mean
+from reactor_handlers.machines.documents import SUFFIXES
+from reactor_handlers.machines.files import load_machine
+
+
+def find_machine(spec: str, callbacks: str | None = None) -> Machine[Any]:
+    """The machine in a machine file, or at `module:object`. An agent stands for its turn table.
+
+    Args:
+        spec: A machine file, `module:object` or `file.py:object`.
+        callbacks: For a machine file, the module or `module:object` whose functions it names.
+
+    Raises:
+        BuildError: It cannot be found, or is not a machine.
+    """
+    if is_machine_file(spec):
+        return load_machine(spec, None if callbacks is None else find_object(callbacks))
+    found = find_object(spec)
+    machine = found.machine if isinstance(found, Agent) else found
+    if not isinstance(machine, Machine):
+        raise BuildError(not_a_machine(spec, found))
+    return machine
+
+
+def find_object(spec: str) -> Any:
+    """Import `module:object` or `file.py:object`, as from the working folder. With no colon, the module.
+
+    Raises:
+        BuildError: It is not there, or importing it failed.
+    """
+    module, names = _split(spec)
+    found: Any = _import(module)
+    for name in names.split(".") if names else ():
+        if not hasattr(found, name):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise BuildError(f"{spec}: there is no {name!r}{did_you_mean(name, public)}")
+        found = getattr(found, name)
+    return found
+
+
+def is_machine_file(spec: str) -> bool:
+    """Whether this names a machine file, rather than code."""
+    module, names = _split(spec)
+    if names or module.endswith(".py"):
+        return False
+    return (
+        Path(spec).suffix.lower() in SUFFIXES
+        or os.path.isfile(spec)
+        or not spec.replace(".", "").isidentifier()
+    )
+
+
+def not_a_machine(spec: str, found: object) -> str:
+    """Why an object will not do as a machine, and what might."""
+    if isinstance(found, ModuleType):
+        names = [name for name, value in vars(found).items() if isinstance(value, Machine | Agent)]
+        choices = " or ".join(f"{spec}:{name}" for name in names or ["NAME"])
+        return f"{spec} is a module; name a machine or an agent in it, as in {choices}"
+    hint = "; did you mean to call .build()?" if hasattr(found, "build") else ""
+    return f"{spec} is {type(found).__name__}, not a Machine or an Agent{hint}"
+
+
+def _split(spec: str) -> tuple[str, str]:
+    module, colon, names = spec.rpartition(":")
+    # A Windows path has a colon too, but no Python name follows it.
+    return (module, names) if colon and all(map(str.isidentifier, names.split("."))) else (spec, "")
+
+
+def _import(name: str) -> ModuleType:
+    path = Path(name).resolve() if name.endswith(".py") else None
+    if path and not path.is_file():
+        raise BuildError(f"{name}: there is no such file")
+    folder = str(path.parent if path else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        return _import_file(path) if path else importlib.import_module(name)
+    except BuildError as error:
+        raise BuildError(*(f"{name}: {mistake}" for mistake in error.mistakes)) from error
+    except Exception as error:
+        raise BuildError(f"{name} could not be imported: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # It goes by its own name, as its neighbours would import it, unless another module has that.
+    for name in (path.stem, str(path)):
+        if name not in sys.modules:
+            break
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
