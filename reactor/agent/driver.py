@@ -23,9 +23,10 @@ from reactor.errors import describe, encodable
 from reactor.machine.five_rows import IDLE, TOOL_CALL
 from reactor.machine.parts import Event
 from reactor.runtime.driver import Driver, is_async
-from reactor.runtime.hooks import Abort, Deny, HookFailure, Verdict, maybe_await
+from reactor.runtime.hooks import Abort, Deny, Verdict
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task
+from reactor.runtime.verdicts import HookFailure, maybe_await
 
 if TYPE_CHECKING:
     from reactor.agent.agent import Agent
@@ -121,6 +122,9 @@ class AgentDriver(Driver[Conversation]):
         if job.kind == "tool":
             return Event("tool_result", calls.result_for(job.subject.call, "unknown", calls.CUT_OFF), token)
         return self.failure(token, error)
+
+    def covers(self, timer_token: str, timer: Timer, token: str, job: Job) -> bool:
+        return timer.event == "turn_timeout" or timer_token == f"{token}/timeout"
 
     def deadline(self, token: str, timer: Timer) -> float | None:
         site = self.sites.get(token.rpartition("/")[0])

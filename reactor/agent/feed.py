@@ -57,12 +57,12 @@ class Feed:
         else:
             self._entries.append(_Text(_turn_of(self._driver.loop.snapshot.context), [text]))
             self._count += 1
-        self._driver.loop.wake_waiters(only_readers=True)
+        self._driver.loop.waiters.wake_readers()
 
     def add_retraction(self, text: str) -> None:
         self._entries.append(u.Retraction(text, turn=_turn_of(self._driver.loop.snapshot.context)))
         self._count += 1
-        self._driver.loop.wake_waiters(only_readers=True)
+        self._driver.loop.waiters.wake_readers()
 
     @property
     def cursor(self) -> str:
@@ -126,7 +126,7 @@ class Feed:
             elif loop.closed:
                 return
             else:
-                await loop.changed()
+                await loop.waiters.changed()
 
     def _changes(self, taken: _Taken) -> Iterator[u.Update]:
         old, move, streamed, new = taken.before, taken.move, taken.streamed, taken.move.context

@@ -52,7 +52,7 @@ class LiveSite:
 
     @property
     def work(self) -> Work:
-        return self._driver.loop.work_of(self.task.token)
+        return self._driver.loop.jobs.work_of(self.task.token)
 
     @property
     def text(self) -> str:
@@ -91,7 +91,7 @@ class LiveSite:
                 if answer.id == approval.id:
                     return answer.reason
             if any(asked.id == approval.id for asked, _ in call.asks):
-                await self._driver.loop.changed()
+                await self._driver.loop.waiters.changed()
             else:
                 await self.report(Event("approval_needed", approval))
 

@@ -21,7 +21,8 @@ from reactor.errors import BuildError, ToolError, describe
 from reactor.journal.codec import encode, to_model
 from reactor.machine.parts import name_of
 from reactor.runtime.driver import is_async
-from reactor.runtime.hooks import context_parameter, maybe_await
+from reactor.runtime.hooks import context_parameter
+from reactor.runtime.verdicts import maybe_await
 from reactor.spelling import checks_keywords
 
 Function = Callable[..., Any]

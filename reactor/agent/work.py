@@ -15,8 +15,9 @@ from reactor.agent.pure.messages import Reply, ToolCall, ToolResult
 from reactor.errors import DataError, ModelError, describe, encodable
 from reactor.machine.parts import Event
 from reactor.runtime.driver import is_async
-from reactor.runtime.hooks import Abort, Ask, HookFailure, Verdict, decide, maybe_await
+from reactor.runtime.hooks import Abort, Ask, Verdict
 from reactor.runtime.tasks import is_failure
+from reactor.runtime.verdicts import HookFailure, decide, maybe_await
 
 if TYPE_CHECKING:
     from reactor.agent.agent import Agent

@@ -12,9 +12,10 @@ from reactor.core import Job, Snapshot, Step, Timer
 from reactor.errors import describe, encodable
 from reactor.journal.protocol import Journal
 from reactor.machine.parts import ABORTED, DENIED, FAILED, INTERRUPT, TIMEOUT, C, Event, name_of
-from reactor.runtime.hooks import Abort, HookFailure, Verdict, maybe_await
+from reactor.runtime.hooks import Abort, Verdict
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task
+from reactor.runtime.verdicts import HookFailure, maybe_await
 
 if TYPE_CHECKING:
     from reactor.runtime.loop import Loop
@@ -50,7 +51,7 @@ class Driver(Generic[C]):
         """Do a job, and return the event that it ends with."""
         execute = self.loop.machine.states[job.owner or ""].execute
         assert execute is not None
-        transition = replace(job.subject, work=self.loop.work_of(task.token))
+        transition = replace(job.subject, work=self.loop.jobs.work_of(task.token))
         if is_async(execute):
             result = await execute(transition)
         else:
@@ -105,6 +106,10 @@ class Driver(Generic[C]):
     def stamp(self, event: Event) -> Event:
         """Add what only the runtime knows."""
         return event
+
+    def covers(self, timer_token: str, timer: Timer, token: str, job: Job) -> bool:
+        """Whether this timer puts a deadline on this job."""
+        return timer.owner in self.loop.machine.lineage(job.owner or "")
 
     def deadline(self, token: str, timer: Timer) -> float | None:
         """When a timer whose deadline has come should really fire. None for never."""

@@ -1,18 +1,16 @@
-"""Hooks, their verdicts, and how several verdicts make one."""
+"""Hooks, what they may return, and which transitions each one sees."""
 
 import dataclasses
+import dis
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
-import anyio
-
 from reactor.core.limits import is_amount
-from reactor.errors import BuildError, describe
+from reactor.errors import BuildError
 from reactor.machine.parts import Route, Transition, name_of
 from reactor.machine.table import Machine
-from reactor.runtime.tasks import is_failure, watch
 from reactor.spelling import checks_keywords, did_you_mean
 
 Names = str | Iterable[str] | None
@@ -60,27 +58,13 @@ class Hook:
     filters: dict[str, frozenset[str]] = dataclasses.field(hash=False)
     arity: int = 1
     context_parameter: str | None = None
+    waits: bool = True
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.function(*args, **keywords)
 
     def __str__(self) -> str:
         return f"{self.point} hook {name_of(self.function)}"
-
-
-class HookFailure(Exception):
-    """A hook raised, overran its timeout or returned no verdict."""
-
-    def __init__(self, hook: Hook, cause: BaseException) -> None:
-        super().__init__(hook, cause)
-        self.hook, self.cause = hook, cause
-
-    def __str__(self) -> str:
-        return f"{self.hook} failed: {describe(self.cause)}"
-
-
-class CutShort(Exception):
-    """An interrupt or a timeout cancelled a waiting hook."""
 
 
 def context_parameter(signature: inspect.Signature) -> str | None:
@@ -122,7 +106,14 @@ def make_hook(
         for key, names in filters.items()
         if names is not None
     }
-    return Hook(point, function, timeout, wanted, arity, context)
+    return Hook(point, function, timeout, wanted, arity, context, _can_wait(function))
+
+
+def _can_wait(function: Function) -> bool:
+    """An `async def` with no `await` in it needs no cancel scope, which costs as much as a whole step."""
+    if not (inspect.isfunction(function) and function.__code__.co_flags & inspect.CO_COROUTINE):
+        return True
+    return any(step.opname == "YIELD_VALUE" for step in dis.Bytecode(function))
 
 
 F = TypeVar("F", bound=Callable[[Transition[Any]], Any])
@@ -195,77 +186,3 @@ class TransitionHooks:
                 if matches and route.row.event not in unseen:
                     table[route] = (*table.get(route, ()), hook)
         self.deciding = {(route.source, route.row.event) for route in self.before}
-
-
-OnWait = Callable[[anyio.CancelScope], None]
-
-
-async def call_hook(
-    hook: Hook, args: tuple[Any, ...], timeout: float | None, on_wait: OnWait | None = None, ctx: Any = None
-) -> Any:
-    """What the hook returns. `on_wait` is given the scope that cuts it short, if it comes to wait."""
-    try:
-        if hook.context_parameter:
-            result = hook.function(*args[-hook.arity :], **{hook.context_parameter: ctx})
-        else:
-            result = hook.function(*args[-hook.arity :])
-        if result is None or not hasattr(result, "__await__"):
-            return result
-        seconds = hook.timeout or timeout or math.inf
-
-        def arm() -> None:
-            scope.deadline = anyio.current_time() + seconds
-            if on_wait:
-                on_wait(scope)
-
-        with anyio.CancelScope() as scope:
-            result = await watch(result, arm)
-        if scope.cancel_called and scope.deadline != -math.inf:
-            raise TimeoutError(f"{hook} took longer than {seconds:g} s")
-    except BaseException as error:
-        if is_failure(error):
-            raise HookFailure(hook, error) from error
-        raise
-    if scope.cancel_called:
-        raise CutShort
-    return result
-
-
-def cut_short(scope: anyio.CancelScope) -> None:
-    scope.deadline = -math.inf
-    scope.cancel()
-
-
-async def decide(
-    hooks: Sequence[Hook],
-    args: tuple[Any, ...],
-    replace: Callable[[Any, Any], Any],
-    timeout: float | None,
-    on_wait: OnWait | None = None,
-    ctx: Any = None,
-) -> tuple[Any, Verdict | None]:
-    """Show the last of `args` to each hook in turn. Returns it as replaced, and the strongest verdict."""
-    verdict: Verdict | None = None
-    for hook in hooks:
-        said = await call_hook(hook, args, timeout, on_wait, ctx)
-        if said is None:
-            continue
-        try:
-            if isinstance(said, Replace):
-                args = (*args[:-1], replace(args[-1], said.value))
-            elif isinstance(said, Abort):
-                return args[-1], said
-            elif isinstance(said, Deny):
-                verdict = verdict if isinstance(verdict, Deny) else said
-            elif isinstance(said, Ask) and hook.point == "before_tool":
-                verdict = verdict or said
-            else:
-                ask = "Ask, " if hook.point == "before_tool" else ""
-                raise TypeError(f"it returned {type(said).__name__}, not None, Replace, Deny, {ask}or Abort")
-        except Exception as error:
-            raise HookFailure(hook, error) from error
-    return args[-1], verdict
-
-
-async def maybe_await(result: Awaitable[Any] | Any) -> Any:
-    return await result if inspect.isawaitable(result) else result

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from reactor.core import Job, Step
 from reactor.errors import Closed
 from reactor.machine.parts import Event
+from reactor.runtime.driver import Work
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task, is_failure
 
@@ -49,7 +50,9 @@ class Jobs:
         """Start the pending jobs and set the alarm. No new work starts while an interrupt is queued."""
         loop = self._loop
         plan = loop.snapshot.plan
-        if not loop.mailbox.holds:
+        if loop.closed:
+            return
+        if (self.pending or self._preempted) and not loop.mailbox.holds:
             while self._preempted:  # Events ahead of an interrupt can take away the row foreseen for it.
                 task = self._preempted.pop()
                 if self.tasks.get(task.token) is task:
@@ -65,6 +68,16 @@ class Jobs:
         for token, timer in plan.timers.items():
             if token not in self._fired:
                 loop.alarm.set(timer.deadline)
+
+    def work_of(self, token: str) -> Work:
+        loop = self._loop
+        job = loop.snapshot.plan.jobs.get(token)
+        timers = loop.snapshot.plan.timers.items()
+        deadlines = [
+            timer.deadline for key, timer in timers if job and loop.driver.covers(key, timer, token, job)
+        ]
+        deadline = min(deadlines) - loop.alarm.now() + loop.backend.time() if deadlines else None
+        return Work(loop.id, token, None if loop.journal is None else loop.journal.child(token), deadline)
 
     def ring(self, now: float) -> None:
         loop = self._loop

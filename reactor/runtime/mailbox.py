@@ -20,17 +20,34 @@ Origin = Literal["raised", "due", "interrupt", "result", "timeout", "user"]
 class Letter:
     """An event on its way through the loop, and the way back to its sender."""
 
-    __slots__ = ("answer", "cause", "context", "error", "event", "heir", "origin", "sender", "stops")
+    __slots__ = (
+        "answer",
+        "awaited",
+        "cause",
+        "context",
+        "error",
+        "event",
+        "heir",
+        "origin",
+        "replaced",
+        "sender",
+        "stops",
+    )
 
     def __init__(self, event: Event, origin: Origin, cause: BaseException | None = None) -> None:
         self.event, self.origin = event, origin
         self.cause = cause  # The error behind a `failed` event, for the owner if no row takes it.
+        self.awaited = self.replaced = False
         self.stops = False  # It is expected to end the work that is running.
         self.heir: str | None = None  # The job that the sending task goes on to serve.
         self.context: Context | None = None  # The sender's context variables, for the work it leads to.
         self.sender: Latch | None = None
         self.answer: Snapshot[Any] | None = None
         self.error: BaseException | None = None
+
+    def wake_sender(self) -> None:
+        if self.sender is not None:
+            self.sender.set()
 
 
 class Mailbox:

@@ -109,9 +109,9 @@ class Reactor(Block[C]):
         loop = self._loop
         if loop.closed:
             raise loop.closed_error()
-        if not (loop.called_from_handler or self._has_room()):
+        if not (loop.pump.is_caller or self._has_room()):
             raise Busy(f"{loop.limits.max_queued} events are waiting already; `await send` waits for room")
-        loop.post(Letter(self._event(event, data), "raised" if loop.called_from_handler else "user"))
+        loop.post(Letter(self._event(event, data), "raised" if loop.pump.is_caller else "user"))
 
     def interrupt(self, reason: str = "interrupted") -> None:
         """Raise `interrupt` ahead of the queue, from any thread. It is ignored if no row takes it."""
