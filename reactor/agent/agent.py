@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic
 
 from reactor.agent.context import ModelRequest
@@ -27,6 +28,10 @@ from reactor.spelling import checks_keywords, did_you_mean
 
 Model = Callable[[ModelRequest], Awaitable[Reply]]
 Compaction = Callable[[ModelRequest, Why], Awaitable[Summary | None]]
+
+# A simulation sets this, to script and watch every agent opened within it, children included.
+# It may change `driver.agent`, and returns the session's id.
+stand_in: ContextVar[Callable[[AgentDriver, str | None], str] | None] = ContextVar("stand_in", default=None)
 
 
 class Agent(Generic[OutputT]):
@@ -157,13 +162,20 @@ class Agent(Generic[OutputT]):
             return await (await session.send(text, images=images)).result()
 
     def _session(
-        self, driver: AgentDriver, journal: JournalLike | None, history: Iterable[Message], id: str | None,
-        log: Any, log_data: bool,
-    ) -> Session[OutputT]:  # fmt: skip
-        loop = Loop(
-            self.machine, driver, self._transition_hooks, self.limits, as_journal(journal), log, log_data
-        )
-        return Session(loop, driver, id, Seed(self._settings, _checked_history(history)))
+        self,
+        driver: AgentDriver,
+        journal: JournalLike | None,
+        history: Iterable[Message],
+        id: str | None,
+        log: Any,
+        log_data: bool,
+    ) -> Session[OutputT]:
+        if enlist := stand_in.get():
+            id = enlist(driver, id)
+        agent = driver.agent
+        hooks, limits = agent._transition_hooks, agent.limits
+        loop = Loop(agent.machine, driver, hooks, limits, as_journal(journal), log, log_data)
+        return Session(loop, driver, id, Seed(agent._settings, _checked_history(history)))
 
     def _hooks_at(self, point: str, tool: str = "") -> tuple[Hook, ...]:
         return tuple(h for h in self.hooks if h.point == point and tool in h.filters.get("tool", [tool]))

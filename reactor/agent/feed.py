@@ -79,7 +79,14 @@ class Feed:
         site = self._driver.sites.get(c.turn.asking or "") if c.turn else None
         text = site.text if site else ""
         return u.Reset(
-            snapshot.state, tuple(c.messages), text, tuple(c.approvals), cursor=self.cursor, turn=_turn_of(c)
+            snapshot.state,
+            tuple(c.messages),
+            text,
+            tuple(c.approvals),
+            tuple(_results(c)),
+            c.queued,
+            cursor=self.cursor,
+            turn=_turn_of(c),
         )
 
     def _place(self, cursor: str | None) -> tuple[int, int]:
@@ -139,6 +146,8 @@ class Feed:
             yield from _correct(old.messages[-1].text, heard, turn)
         if move.event not in self._driver.unseen:
             yield u.Transitioned(move.source, move.event, move.target, move.time, turn=turn)
+        if (old.inbox or new.inbox) and old.queued != new.queued:
+            yield u.QueueChanged(new.queued, turn=turn)
         told = {result.call_id for result in _results(old)}
         results = [m for m in added if isinstance(m, ToolResult)]
         for message in added[: len(added) - len(results)]:

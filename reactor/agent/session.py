@@ -65,6 +65,11 @@ class Session(Block[Conversation], Generic[OutputT]):
         return self._turn(turn.numbers[0]) if turn else None
 
     @property
+    def queued(self) -> Sequence[UserMessage]:
+        """The accepted messages that wait to enter the conversation, in order."""
+        return self._conversation.queued
+
+    @property
     def approvals(self) -> list[Approval]:
         """The calls that wait for `approve` or `deny`."""
         return self._conversation.approvals
@@ -187,7 +192,7 @@ class Session(Block[Conversation], Generic[OutputT]):
 
         Args:
             after: The cursor of the last update seen. With none, a new conversation is given from its
-                start, and an older one as a `Reset`. So is any cursor that has expired.
+                start, and an older one as a `Reset`. So is any cursor that has expired, and `""`.
         """
         if not hasattr(self._loop, "snapshot"):
             raise self._loop.closed_error()

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from reactor.agent.pure.conversation import Outcome
 from reactor.agent.pure.events import Approval
-from reactor.agent.pure.messages import Message, ToolCall, ToolResult
+from reactor.agent.pure.messages import Message, ToolCall, ToolResult, UserMessage
 
 
 class _Update(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -62,6 +62,12 @@ class ApprovalSettled(_Update, frozen=True, tag="approval_settled"):
     id: str
 
 
+class QueueChanged(_Update, frozen=True, tag="queue"):
+    """These are now the accepted messages that wait to enter the conversation."""
+
+    queued: tuple[UserMessage, ...]
+
+
 class Transitioned(_Update, frozen=True, tag="transition"):
     """The table took a row, at `time` seconds since the epoch."""
 
@@ -85,9 +91,11 @@ class Reset(_Update, frozen=True, tag="reset"):
     messages: tuple[Message, ...]
     text: str
     approvals: tuple[Approval, ...]
+    results: tuple[ToolResult, ...] = ()  # Of the last reply's calls, while others of them are open.
+    queued: tuple[UserMessage, ...] = ()
 
 
 Update = (
     TextDelta | Retraction | MessageAdded | ToolCalled | ToolFinished | ApprovalNeeded | ApprovalSettled
-    | Transitioned | TurnEnded | Reset
+    | QueueChanged | Transitioned | TurnEnded | Reset
 )  # fmt: skip

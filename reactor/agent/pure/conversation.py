@@ -81,7 +81,7 @@ class Conversation(Struct, frozen=True):
     usage: Usage = Usage()
     time: float = 0.0  # Of the last transition.
     serial: int = 0  # Makes tokens unique.
-    compacting_since: float = 0.0
+    compacting_since: float | None = None
     summary: UserMessage | None = None
     summarised: int = 0
 
@@ -95,6 +95,12 @@ class Conversation(Struct, frozen=True):
         if self.turn is None:
             raise ValueError("no turn is running")
         return self.turn
+
+    @property
+    def queued(self) -> tuple[UserMessage, ...]:
+        """The accepted messages that wait their turn. While idle the first does not wait: it is due."""
+        idle = self.turn is None and self.compacting_since is None
+        return tuple(entry.message for entry in self.inbox[idle:])
 
     @property
     def approvals(self) -> list[Approval]:

@@ -34,7 +34,7 @@ class TurnMachine(PlannedMachine[Conversation]):
                 c = close_turn(c)
             elif state == THINKING and not turn.asking and turn.retry_at is None and not _before_step(c):
                 c = turns.ask_model(c, time, turn.steps + 1, 0)
-        return replace(c, time=time)
+        return replace(c, time=time, compacting_since=c.compacting_since if state == COMPACTING else None)
 
     def plan(self, state: str, context: Conversation) -> Plan:
         c, turn, limits = context, context.turn, context.settings.limits
@@ -42,7 +42,7 @@ class TurnMachine(PlannedMachine[Conversation]):
         timers: dict[str, Timer] = {}
         due = None
         if turn is None:
-            if state == COMPACTING:
+            if c.compacting_since is not None:
                 jobs[token := f"compact:{c.serial}"] = _COMPACT
                 if limits.model_timeout:
                     timers[f"{token}/timeout"] = Timer(
