@@ -1,0 +1,71 @@
+import subprocess
+import sys
+
+import pytest
+
+from reactor import BuildError, Machine, ReactorWarning
+
+
+def test_build_reports_every_mistake_at_once():
+    async def slow_guard(t): ...
+
+    builder = (
+        Machine.builder().state("new").state("paying", timeout=3).state("paid", final=True, on_enter=lambda: 0)
+        .on("new", "pay", "payng").on("new", "pay", "paid", guard=slow_guard).on("paid", "undo", "new")
+    )  # fmt: skip
+    with pytest.raises(BuildError) as caught:
+        builder.build()
+    wanted = [
+        "no initial state",
+        "no row takes 'timeout'",
+        "must take one argument",
+        "did you mean 'paying'?",
+    ]
+    wanted += ["is hidden by the earlier row", "is async", "leaves a final state"]
+    assert len(caught.value.mistakes) == len(wanted)
+    for words, mistake in zip(wanted, caught.value.mistakes, strict=True):
+        assert words in mistake
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda b: b.state("a"), "defined 2 times"),
+        (lambda b: b.state("x", parent="y").state("y", parent="x"), "its own ancestor"),
+        (lambda b: b.state("x", parent="aa"), "did you mean 'a'"),
+        (lambda b: b.state("x", initial="a"), "not its child"),
+        (lambda b: b.state("x", timeout=-1).on("x", "timeout"), "positive number"),
+        (lambda b: b.state("x", timout=1), "did you mean 'timeout'"),
+        (lambda b: b.on("a", 3), "non-empty strings, not 3"),
+        (lambda b: b.event("goo", data=int), "did you mean 'go'"),
+    ],
+)
+def test_a_mistake_is_named(spoil, words):
+    with pytest.raises(BuildError, match=words):
+        spoil(Machine.builder().initial("a").state("a").on("a", "go")).build()
+
+
+def test_a_dict_of_the_wrong_shape_is_refused():
+    with pytest.raises(BuildError, match=r"\(state, event\)"):
+        Machine("a", {"a": {"go": "b"}})
+
+
+def test_unreachable_states_and_dead_ends_are_warnings():
+    with pytest.warns(ReactorWarning) as warned:
+        machine = Machine.builder().initial("a").state("a").state("b").state("c").on("a", "go", "b").build()
+    assert machine.warnings == ("state 'b' is a dead end", "state 'c' is unreachable")
+    assert len(warned) == 2
+
+
+def test_the_contexts_type_flows_to_callbacks_under_mypy(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "user.py").write_text(
+        "from reactor import Machine, Reactor\n"
+        "machine = Machine.builder('m', context=int).on('a', 'go', guard=lambda t: t.context.upper()).build()\n"
+        "reveal_type(Reactor(machine, context=1).context)\n",
+        encoding="utf-8",
+    )
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert '"int" has no attribute "upper"' in said
+    assert 'Revealed type is "int"' in said.replace("builtins.", "")
