@@ -1,5 +1,6 @@
 """The journal as a JSON Lines file, with one writer at a time."""
 
+import asyncio
 import codecs
 import contextlib
 import hashlib
@@ -14,6 +15,7 @@ import anyio
 import msgspec
 
 from reactor.errors import BuildError, JournalConflict, JournalError, ReactorWarning
+from reactor.journal.locks import is_claimed, private, try_lock
 from reactor.journal.protocol import Journal
 from reactor.journal.records import HEADER_PREFIX
 
@@ -43,8 +45,8 @@ class FileJournal:
         with contextlib.ExitStack() as undo:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-                file = undo.enter_context(io.FileIO(self.path, "a+", opener=_private))
-                if not try_lock(file.fileno()):
+                file = undo.enter_context(io.FileIO(self.path, "a+", opener=private))
+                if not try_lock(file.fileno()) or is_claimed(self.path):
                     raise JournalConflict(f"{self}: another writer has this journal open")
                 file.seek(0)
                 content = file.readall()
@@ -60,8 +62,9 @@ class FileJournal:
 
     async def append(self, seq: int, record: bytes) -> None:
         self._write(seq, record)
-        if self._fsync and self._file:
-            await anyio.to_thread.run_sync(os.fsync, self._file.fileno(), abandon_on_cancel=True)
+        if self._fsync:
+            # A new file is found after a power cut only if its folder was flushed too.
+            await flush(self.path, *([self.path.parent] if seq == 0 else []))
 
     async def close(self) -> None:
         if self._file:
@@ -72,8 +75,10 @@ class FileJournal:
         return read_lines(self.path) if self.path.exists() else []
 
     def child(self, key: str) -> "FileJournal":
-        name = hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()[:24]
-        return FileJournal(Path(f"{self.path}.children") / f"{name}.jsonl", fsync=self._fsync)
+        return FileJournal(self._child_path(key), fsync=self._fsync)
+
+    def _child_path(self, key: str) -> Path:
+        return Path(f"{self.path}.children") / f"{digest(key)}.jsonl"
 
     def _write(self, seq: int, record: bytes) -> None:
         if self._file is None:
@@ -94,6 +99,30 @@ class FileJournal:
             self._mend = self._mend or b""
             raise
         self._count, self._size, self._last, self._mend = seq + 1, self._size + len(line), record, None
+
+
+def digest(text: str) -> str:
+    """Any text as a part of a file's name."""
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
+
+
+async def flush(*paths: Path) -> None:
+    """Put files and folders on the disk, in a thread that sync tools cannot have used up."""
+
+    def sync() -> None:
+        for path in paths:
+            if sys.platform == "win32" and path.is_dir():
+                continue
+            descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+        await asyncio.to_thread(sync)
+    else:
+        await anyio.to_thread.run_sync(sync, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
 
 
 def as_journal(journal: JournalLike | None) -> Journal | None:
@@ -128,27 +157,5 @@ def _is_json(line: bytes) -> bool:
     try:
         msgspec.json.decode(line, type=msgspec.Raw)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        return False
-    return True
-
-
-def _private(path: str | os.PathLike[str], flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def try_lock(descriptor: int) -> bool:
-    """Take a lock that lasts until the file is closed or the process dies."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            # Windows locks bar readers too, so lock a byte far past any content.
-            os.lseek(descriptor, 1 << 40, os.SEEK_SET)
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
         return False
     return True
