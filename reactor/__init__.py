@@ -3,6 +3,7 @@
 from reactor.agent.agent import Agent, Model
 from reactor.agent.context import ModelRequest, RunContext
 from reactor.agent.hooks import after_model, after_tool, before_model, before_tool
+from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.conversation import Conversation, Outcome
 from reactor.agent.pure.events import Approval, Summary
 from reactor.agent.pure.messages import Image, Message, Reply, ToolCall, ToolResult, Usage, UserMessage
@@ -44,8 +45,10 @@ from reactor.errors import (
     TurnError,
 )
 from reactor.journal.file import FileJournal
+from reactor.journal.folder import FolderStore
 from reactor.journal.memory import MemoryJournal
 from reactor.journal.protocol import Journal
+from reactor.journal.store import Store
 from reactor.machine.five_rows import FIVE_ROWS, run_state_machine
 from reactor.machine.parts import Event, Row, State, Transition
 from reactor.machine.table import Machine
@@ -73,6 +76,7 @@ __all__ = [
     "EventDeclined",
     "EventDenied",
     "FileJournal",
+    "FolderStore",
     "Hook",
     "Image",
     "Journal",
@@ -102,7 +106,9 @@ __all__ = [
     "RunContext",
     "Saved",
     "Session",
+    "Sessions",
     "State",
+    "Store",
     "Summary",
     "TextDelta",
     "Tool",

@@ -1,6 +1,7 @@
 """`Agent`: a model, its tools, hooks and limits. It is a definition; a `Session` runs it."""
 
 import inspect
+import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -9,9 +10,10 @@ from typing import Any, Generic
 from reactor.agent.context import ModelRequest
 from reactor.agent.driver import AgentDriver, Approver
 from reactor.agent.hooks import POINTS
+from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.calls import paired
-from reactor.agent.pure.events import Seed, Settings, Summary, Traits
-from reactor.agent.pure.messages import Image, Message, Reply
+from reactor.agent.pure.events import ANY_TOOL, Seed, Settings, Summary, Traits
+from reactor.agent.pure.messages import Image, Message, Reply, ToolCall
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.result import OutputT, Result
 from reactor.agent.schema import schema_of
@@ -21,6 +23,7 @@ from reactor.agent.work import Why
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import BuildError, describe
 from reactor.journal.file import JournalLike, as_journal
+from reactor.journal.store import Store
 from reactor.machine.parts import name_of
 from reactor.runtime.hooks import Hook, TransitionHooks, checked_hooks, context_parameter
 from reactor.runtime.loop import Loop
@@ -143,6 +146,40 @@ class Agent(Generic[OutputT]):
         return self._session(AgentDriver(self, deps, approver, True), journal, history, id, log, log_data)
 
     @checks_keywords
+    def sessions(
+        self,
+        store: Store | str | os.PathLike[str],
+        *,
+        max_running: int | None = None,
+        idle_timeout: float | None = 60,
+        shutdown_timeout: float | None = 30,
+        deps: Any = None,
+        approver: Approver | None = None,
+        log: Any = None,
+        log_data: bool = False,
+    ) -> Sessions[OutputT]:
+        """A pool of conversations, to open with `async with`. It resumes those that were left unfinished.
+
+        Args:
+            store: A `Store`, or the path of a folder.
+            max_running: Turns that run at once. Further messages are accepted, and wait in order.
+            idle_timeout: Seconds that an unused session stays in memory. None keeps it.
+            shutdown_timeout: Seconds that a normal end of the block waits for turns, before it suspends them.
+            deps: As for `session`, and shared by all. So are `approver`, `log` and `log_data`.
+        """
+        return Sessions(
+            self,
+            store,
+            max_running=max_running,
+            idle_timeout=idle_timeout,
+            shutdown_timeout=shutdown_timeout,
+            deps=deps,
+            approver=approver,
+            log=log,
+            log_data=log_data,
+        )
+
+    @checks_keywords
     async def run(
         self,
         text: str,
@@ -176,6 +213,10 @@ class Agent(Generic[OutputT]):
         hooks, limits = agent._transition_hooks, agent.limits
         loop = Loop(agent.machine, driver, hooks, limits, as_journal(journal), log, log_data)
         return Session(loop, driver, id, Seed(agent._settings, _checked_history(history)))
+
+    def _name_for(self, call: ToolCall) -> str:
+        """The name under which the call's tool and its hooks are kept."""
+        return call.name if call.name in self._tools or ANY_TOOL not in self._tools else ANY_TOOL
 
     def _hooks_at(self, point: str, tool: str = "") -> tuple[Hook, ...]:
         return tuple(h for h in self.hooks if h.point == point and tool in h.filters.get("tool", [tool]))

@@ -12,14 +12,14 @@ from reactor.agent import intake, work
 from reactor.agent.feed import Feed
 from reactor.agent.pure import calls
 from reactor.agent.pure.conversation import Call, Conversation
-from reactor.agent.pure.endings import OUTCOMES
 from reactor.agent.pure.events import Answer, Approval, Denial, Stop
 from reactor.agent.pure.inbox import MESSAGES
-from reactor.agent.pure.messages import Reply, ToolResult, Usage, UserMessage
+from reactor.agent.pure.messages import Reply, ToolResult, UserMessage
 from reactor.agent.pure.planning import COMPACTING
 from reactor.agent.site import LiveSite
+from reactor.agent.stamping import stamp
 from reactor.core import Job, Snapshot, Step, Timer
-from reactor.errors import describe, encodable
+from reactor.errors import encodable
 from reactor.machine.five_rows import IDLE, TOOL_CALL
 from reactor.machine.parts import Event
 from reactor.runtime.driver import Driver, is_async
@@ -106,22 +106,10 @@ class AgentDriver(Driver[Conversation]):
         return self._contexts.get(turn.numbers[0] if turn else 0, self.loop.host_context)
 
     def failure(self, token: str, error: BaseException) -> Event:
-        job = self.loop.snapshot.plan.jobs.get(token)
-        if job is None or job.kind in ("respond", "compact"):
-            event = Event("failed", Stop(reason=describe(error)))
-        elif job.kind == "model":
-            event = work.model_failure(error)
-        elif job.kind == "approval":
-            event = Event("refused", Answer(job.subject.id, f"The approver failed: {describe(error)}"))
-        else:
-            event = Event("tool_result", work.call_failure(job.subject.call, error))
-        return Event(event.name, event.data, token)
+        return replace(work.failure(self.loop.snapshot.plan.jobs.get(token), error), token=token)
 
     def lost(self, token: str, error: BaseException) -> Event:
-        job = self.loop.snapshot.plan.jobs[token]
-        if job.kind == "tool":
-            return Event("tool_result", calls.result_for(job.subject.call, "unknown", calls.CUT_OFF), token)
-        return self.failure(token, error)
+        return replace(work.lost(self.loop.snapshot.plan.jobs[token], error), token=token)
 
     def covers(self, timer_token: str, timer: Timer, token: str, job: Job) -> bool:
         return timer.event == "turn_timeout" or timer_token == f"{token}/timeout"
@@ -192,30 +180,7 @@ class AgentDriver(Driver[Conversation]):
     # Steps
 
     def stamp(self, event: Event) -> Event:
-        if event.name == "tool_result":
-            site = self.sites.get(f"tool:{event.data.call_id}")
-            if site and site.spent:
-                return replace(event, data=replace(event.data, usage=site.spent))
-        elif event.name in OUTCOMES:
-            return replace(event, data=self._stamped(event.data or Stop()))
-        return event
-
-    def _stamped(self, stop: Stop) -> Stop:
-        c = self.loop.snapshot.context
-        if c.turn and (site := self.sites.get(c.turn.asking or "")):
-            reply = site.finished if isinstance(site.finished, Reply) else None
-            if stop.instead_of in work.REPLIES:  # A reply that a hook aborted on, or failed on, stays out.
-                return replace(stop, usage=reply.usage if reply else None)
-            return replace(stop, reply=reply) if reply else replace(stop, text=site.text)
-        open_calls = [call.call.id for call in c.calls if call.phase != "done"]
-        sites = [site for call_id in open_calls if (site := self.sites.get(f"tool:{call_id}"))]
-        spent = [site.spent for site in sites if site.spent]
-        return replace(
-            stop,
-            results=tuple(site.finished for site in sites if isinstance(site.finished, ToolResult)),
-            unstarted=tuple(call_id for call_id in open_calls if f"tool:{call_id}" in self._unbegun),
-            usage=sum(spent, Usage()) if spent else None,
-        )
+        return stamp(self.loop.snapshot.context, event, self.sites, self._unbegun)
 
     def committed(
         self, before: Snapshot[Conversation], taken: Step[Conversation], letter: Letter | None

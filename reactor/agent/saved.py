@@ -7,7 +7,7 @@ from typing import Any
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Approval
-from reactor.agent.pure.messages import Message
+from reactor.agent.pure.messages import Message, Reply, ToolResult, UserMessage
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.result import Result, result_of
 from reactor.core import Snapshot, Step
@@ -19,6 +19,7 @@ from reactor.journal.replay import Reader, Replay
 from reactor.machine.table import Machine
 
 Source = str | os.PathLike[str] | FileJournal | MemoryJournal | Iterable[bytes]
+_BLANK: dict[str, Message] = {"user": UserMessage(), "assistant": Reply(), "tool": ToolResult()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +56,7 @@ class Saved:
 class Recording:
     """A journal, to step through once: iterating gives each `(record, step)` after the `first` step.
 
-    `line` is the number of the line last read. For a plain machine's journal without its machine,
-    `first` and every step are None.
+    For a plain machine's journal without its machine, `first` and every step are None.
     """
 
     def __init__(self, journal: Source, machine: Machine[Any] | None = None, *, name: str | None = None):
@@ -74,10 +74,18 @@ class Recording:
         self.machine = machine or (TURN_TABLE if is_agent else None)
         self._replay = Replay(self._reader, self.machine) if self.machine else None
         self.first = self._replay.first if self._replay else None
+        self._forgotten = 0
 
     @property
     def line(self) -> int:
+        """The number of the line last read."""
         return self._reader.line
+
+    def forget(self, step: Step[Any]) -> None:
+        """Blank the messages before a step's last one, so that a long journal is checked in little memory."""
+        if isinstance(c := step.snapshot.context, Conversation) and len(c.messages) - 1 > self._forgotten:
+            c.messages.overwrite(self._forgotten, len(c.messages) - 1, lambda message: _BLANK[message.role])
+            self._forgotten = len(c.messages) - 1
 
     def __iter__(self) -> Iterator[tuple[Record, Step[Any] | None]]:
         return iter(self._replay) if self._replay else ((record, None) for record in self._reader)

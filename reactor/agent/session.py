@@ -3,7 +3,7 @@
 import contextvars
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from typing import Any, Generic, Literal, overload
+from typing import Any, Generic, Literal, get_args
 
 from reactor.agent import intake, work
 from reactor.agent.driver import AgentDriver
@@ -12,7 +12,7 @@ from reactor.agent.pure.events import Answer, Approval, Incoming, Mode, Seed, St
 from reactor.agent.pure.inbox import is_repeat
 from reactor.agent.pure.messages import Image, Message, ToolCall, Usage, UserMessage
 from reactor.agent.pure.planning import COMPACTING
-from reactor.agent.result import OutputT
+from reactor.agent.result import OutputT, Result, result_of
 from reactor.agent.site import Finished, LiveSite
 from reactor.agent.turn import Turn, interrupt_event
 from reactor.agent.updates import Update
@@ -25,7 +25,6 @@ from reactor.runtime.reactor import Block
 from reactor.spelling import checks_keywords, did_you_mean
 
 WhenBusy = Literal["queue", "steer", "interrupt", "reject"]
-_POLICIES = ("queue", "steer", "interrupt", "reject")
 
 
 class Session(Block[Conversation], Generic[OutputT]):
@@ -97,29 +96,27 @@ class Session(Block[Conversation], Generic[OutputT]):
             id: Sending the same id again, even after a restart, only returns the first one's turn.
             images: Pictures that go with the text.
         """
-        if when_busy not in _POLICIES:
-            raise BuildError(f"when_busy cannot be {when_busy!r}{did_you_mean(when_busy, _POLICIES)}")
-        return await self._accept(intake.user_message(text, images), when_busy, id)
+        return await self._accept(intake.user_message(text, images), _checked(when_busy), id)
 
-    @overload
-    async def notify(
-        self, text: str, *, source: str = ..., wake: Literal[True], id: str | None = ...
-    ) -> Turn[OutputT]: ...
-    @overload
-    async def notify(
-        self, text: str, *, source: str = ..., wake: bool = ..., id: str | None = ...
-    ) -> Turn[OutputT] | None: ...
     @checks_keywords
     async def notify(
-        self, text: str, *, source: str = "host", wake: bool = False, id: str | None = None
+        self,
+        text: str,
+        *,
+        source: str = "host",
+        wake: bool = False,
+        when_busy: WhenBusy = "steer",
+        id: str | None = None,
     ) -> Turn[OutputT] | None:
         """Bring in outside news, which the model sees at its next step, marked with its source.
 
-        With `wake`, it starts a turn if none is running, and the turn that it starts or joins is returned.
+        With `wake` it is sent as a message is, under `when_busy`, and its turn is returned.
         """
         if not source:
             raise BuildError("a notice needs a source, so that it is never mistaken for the user")
-        turn = await self._accept(intake.user_message(text, source=source), "steer" if wake else "note", id)
+        if _checked(when_busy) != "steer" and not wake:
+            raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
+        turn = await self._accept(intake.user_message(text, source=source), when_busy if wake else "note", id)
         return turn if wake else None
 
     def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
@@ -198,6 +195,21 @@ class Session(Block[Conversation], Generic[OutputT]):
             raise self._loop.closed_error()
         return self._driver.feed.read(after)
 
+    async def results(self) -> AsyncGenerator[Result[OutputT], None]:
+        """Each finished turn, from the conversation's first, in order of ending, until the session closes."""
+        loop, count = self._loop, 0
+        while True:
+            c = self._conversation
+            if count < len(c.endings):
+                yield result_of(c, c.endings[count], self._driver.agent.output)
+                count += 1
+            elif loop.error:
+                raise loop.closed_error()
+            elif loop.closed:
+                return
+            else:
+                await loop.waiters.changed()
+
     async def _accept(
         self, message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None
     ) -> Turn[OutputT]:
@@ -245,3 +257,9 @@ class Session(Block[Conversation], Generic[OutputT]):
             raise LookupError(
                 f"no approval {event.data.id!r} is waiting{did_you_mean(event.data.id, waiting)}"
             ) from None
+
+
+def _checked(when_busy: WhenBusy) -> WhenBusy:
+    if when_busy not in (policies := get_args(WhenBusy)):
+        raise BuildError(f"when_busy cannot be {when_busy!r}{did_you_mean(when_busy, policies)}")
+    return when_busy

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from reactor.agent import intake
 from reactor.agent.context import ModelRequest, RunContext, Site
-from reactor.agent.pure.calls import result_for
+from reactor.agent.pure.calls import CUT_OFF, result_for
 from reactor.agent.pure.conversation import Call
-from reactor.agent.pure.events import Approval, Denial, Stop, Summary
+from reactor.agent.pure.events import Answer, Approval, Denial, Stop, Summary
 from reactor.agent.pure.messages import Reply, ToolCall, ToolResult
+from reactor.core import Job
 from reactor.errors import DataError, ModelError, describe, encodable
 from reactor.machine.parts import Event
 from reactor.runtime.driver import is_async
@@ -97,6 +98,24 @@ def new_reply(old: Reply, value: Any) -> Reply:
     return new if new.usage else replace(new, usage=old.usage)
 
 
+def failure(job: Job | None, error: BaseException) -> Event:
+    """The event for a job that raised, or whose result could not be used."""
+    if job is None or job.kind in ("respond", "compact"):
+        return Event("failed", Stop(reason=describe(error)))
+    if job.kind == "model":
+        return model_failure(error)
+    if job.kind == "approval":
+        return Event("refused", Answer(job.subject.id, f"The approver failed: {describe(error)}"))
+    return Event("tool_result", call_failure(job.subject.call, error))
+
+
+def lost(job: Job, error: BaseException) -> Event:
+    """The event for a job that was cut off and may not start again."""
+    if job.kind == "tool":
+        return Event("tool_result", result_for(job.subject.call, "unknown", CUT_OFF))
+    return failure(job, error)
+
+
 def model_failure(error: BaseException) -> Event:
     """The event for a model step that raised. Lost connections and overloads are passing."""
     if isinstance(error, HookFailure):
@@ -133,10 +152,10 @@ async def respond(agent: "Agent[Any]", site: Site) -> Event:
 
 async def check_call(agent: "Agent[Any]", site: Site, state: Call) -> Event:
     """Decide whether a call may start. If it may, the event is `tool_started`, with its final arguments."""
-    call, tool = state.call, agent._tools[state.call.name]
+    call, tool = state.call, agent._tools[agent._name_for(state.call)]
     if tool.validate:
         tool.validate(call.arguments)
-    if (hooks := agent._before_tool.get(call.name)) and not state.cleared:
+    if (hooks := agent._before_tool.get(tool.name)) and not state.cleared:
         # A hook gets a copy: changing it in place must not change what the journal has already said.
         call = intake.changed_call(call, call.arguments)
         try:
@@ -162,7 +181,7 @@ async def check_call(agent: "Agent[Any]", site: Site, state: Call) -> Event:
 
 async def run_call(agent: "Agent[Any]", site: Site, call: ToolCall) -> Event | None:
     """Run a call that the journal names as started. None means that the host is to provide the result."""
-    tool = agent._tools[call.name]
+    tool = agent._tools[agent._name_for(call)]
     if tool.run is None:
         if tool.validate:
             tool.validate(call.arguments)
@@ -182,7 +201,7 @@ def call_failure(call: ToolCall, error: BaseException) -> ToolResult:
 
 async def review_result(agent: "Agent[Any]", site: Site, call: ToolCall, result: ToolResult) -> Event:
     """Show a result to the `after_tool` hooks."""
-    if not (hooks := agent._after_tool.get(call.name)):
+    if not (hooks := agent._after_tool.get(agent._name_for(call))):
         return Event("tool_result", result)
 
     def changed(old: ToolResult, value: Any) -> ToolResult:

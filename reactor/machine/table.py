@@ -1,7 +1,7 @@
 """`Machine`: an immutable transition table, flattened so that finding a row is one look-up."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, overload
 
@@ -149,11 +149,11 @@ class Machine(Generic[C]):
             if state.name not in reached or not (state.final or state.name in onward)
         )
 
-    def to_mermaid(self) -> str:
-        """The table as a Mermaid state diagram."""
+    def to_mermaid(self, path: Sequence[Row] | None = None) -> str:
+        """The table as a Mermaid state diagram. With `path`, each row says how often that run took it."""
         from reactor.machine.mermaid import to_mermaid
 
-        return to_mermaid(self)
+        return to_mermaid(self, path)
 
     def _innermost(self, name: str) -> str:
         while name in self._first_child:

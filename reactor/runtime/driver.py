@@ -65,6 +65,10 @@ class Driver(Generic[C]):
             )
         return result
 
+    def due(self, snapshot: Snapshot[C]) -> Event | None:
+        """The plan's due event. A driver that holds it back wakes the pump later."""
+        return snapshot.plan.due
+
     def context_for(self, token: str) -> Context:
         """The context variables that a job starts with."""
         return self.loop.host_context

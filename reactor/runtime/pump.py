@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from msgspec.structs import replace
 
 from reactor.core import Step, halt, resolve, skip
 from reactor.core.stepping import is_stale
 from reactor.errors import Aborted, Closed, EventDeclined, EventDenied, LimitExceeded
-from reactor.machine.parts import ABORTED, DENIED, Event, Transition
+from reactor.machine.parts import ABORTED, DENIED, Event
 from reactor.runtime.backends import Latch
-from reactor.runtime.hooks import Abort, Hook, TransitionHooks
+from reactor.runtime.hooks import Hook, TransitionHooks
 from reactor.runtime.mailbox import Letter
+from reactor.runtime.ruling import rule
 from reactor.runtime.tasks import Task, is_failure
-from reactor.runtime.verdicts import CutShort, HookFailure, call_hook, cut_short, decide, maybe_await
+from reactor.runtime.verdicts import CutShort, HookFailure, call_hook, cut_short, maybe_await
 
 if TYPE_CHECKING:
     from reactor.runtime.loop import Loop
@@ -73,7 +73,7 @@ class Pump:
         self._loop.jobs.start()
 
     def wake(self) -> None:
-        """There is a new letter."""
+        """There may be something new to take."""
         loop = self._loop
         if self._asleep is not None:
             self._asleep.set()
@@ -87,7 +87,8 @@ class Pump:
         loop, handled = self._loop, 0
         try:
             while self._task is task and not loop.closed:
-                letter = self.in_hand = loop.mailbox.take(loop.snapshot.plan.due)
+                due = loop.snapshot.plan.due and loop.driver.due(loop.snapshot)
+                letter = self.in_hand = loop.mailbox.take(due)
                 if letter is None:
                     handled, self._asleep = 0, loop.backend.latch()
                     await self._asleep.wait()
@@ -159,9 +160,8 @@ class Pump:
             return await loop.commit(event, letter)
         on_wait = None if letter.stops else self._deciding
         try:
-            shown, verdict = await decide(
-                hooks, found[1:], self._with_data, loop.limits.hook_timeout, on_wait
-            )
+            timeout = loop.limits.hook_timeout
+            ruling = await rule(driver, hooks, event, found[1], timeout, loop.as_replayed, on_wait)
         except CutShort:
             self._end_wait, loop.mailbox.overtaking = None, True
             if not driver.deniable(event):
@@ -171,28 +171,22 @@ class Pump:
             elif letter.origin != "due":
                 raise EventDenied(loop.snapshot.state, event.name, "its hook was cut short") from None
             return None
-        except HookFailure as failure:
+        finally:
             self._end_wait = None
+        if failure := ruling.failure:
             if driver.deniable(event):
-                letter.cause = None if loop.plain else failure.cause
-                return await loop.commit(driver.stamp(driver.hook_failed(event, failure)), letter)
+                letter.cause = failure.cause
+                return await loop.commit(driver.stamp(ruling.event), letter)
             loop.warn("reactor.hook_failed", hook=str(failure.hook), exc_info=failure.cause)
-            return await loop.commit(event, letter)
-        self._end_wait = None
-        if shown is not found[1] and driver.deniable(event):
-            event, letter.replaced = replace(event, data=shown.data), True
-        if verdict and driver.deniable(event):
-            return await self._refuse(letter, event, driver.stamp(driver.refusal(event, verdict)))
-        taken = await loop.commit(event, letter)
-        if isinstance(verdict, Abort):  # The event could only be watched, so the abort follows it.
-            abort = Letter(replace(driver.refusal(event, verdict), token=None), "raised")
+        if ruling.refused:
+            return await self._refuse(letter, event, driver.stamp(ruling.event))
+        letter.replaced = ruling.replaced
+        taken = await loop.commit(ruling.event, letter)
+        if ruling.then:
+            abort = Letter(ruling.then, "raised")
             abort.stops = True
             loop.post(abort)
         return taken
-
-    def _with_data(self, transition: Transition[Any], value: Any) -> Transition[Any]:
-        data = self._loop.driver.replacement(Event(transition.event, transition.data), value)
-        return replace(transition, data=self._loop.as_replayed(Event(transition.event, data))[0].data)
 
     async def _refuse(self, letter: Letter, event: Event, refusal: Event) -> Step[Any]:
         loop, letter.replaced = self._loop, False

@@ -13,6 +13,10 @@ class Waiters:
         self.conditions: dict[Latch, Callable[[], object]] = {}
         self.readers: dict[Latch, None] = {}
 
+    @property
+    def count(self) -> int:
+        return len(self.conditions) + len(self.readers)
+
     async def until(self, condition: Callable[[], object]) -> bool:
         """Whether the condition came true, rather than the wait being released."""
         self.conditions[latch := self._backend.latch()] = condition

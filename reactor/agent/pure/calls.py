@@ -47,16 +47,17 @@ def open_batch(c: Conversation, reply: Reply, denial: str | None = None) -> Conv
     reply, tools = _with_unique_ids(reply, c.messages), c.settings.tools
     batch = []
     for call in reply.tool_calls:
+        traits = c.settings.traits_of(call.name)
         if denial is not None:
             refusal = result_for(call, "denied", denial)
-        elif call.name not in tools:
+        elif traits is None:
             refusal = result_for(
                 call, "error", f"No tool is named {call.name!r}{did_you_mean(call.name, tools)}"
             )
         elif call.error is not None:
             refusal = result_for(call, "error", call.error)
         else:
-            batch.append(Call(call, tools[call.name]))
+            batch.append(Call(call, traits))
             continue
         batch.append(Call(call, Traits(), "refused", result=refusal))
     return replace(add_reply(c, reply), calls=tuple(batch))

@@ -8,6 +8,7 @@ from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult, Us
 from reactor.core.limits import Limits
 
 Mode = Literal["queue", "steer", "reject", "note", "kept"]
+ANY_TOOL = "*"  # Stands for the tools of a host that does not list them.
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):
@@ -26,6 +27,9 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     limits: Limits
     tools: dict[str, Traits] = {}
     responds: bool = False
+
+    def traits_of(self, name: str) -> Traits | None:
+        return self.tools.get(name) or self.tools.get(ANY_TOOL)
 
 
 class Seed(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """An immutable sequence that snapshots share: appending to the newest copies nothing."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 T = TypeVar("T")
@@ -66,6 +66,10 @@ class Ledger(View[T]):
     def find(self, key: Hashable) -> T | None:
         index = self._keys.get(key, self._stop)
         return self._items[index] if index < self._stop else None
+
+    def overwrite(self, start: int, stop: int, stand_in: Callable[[T], T]) -> None:
+        """Change items in place, for every snapshot that shares them. Only a replay that only checks may."""
+        self._items[start:stop] = map(stand_in, self._items[start:stop])
 
     def upto(self, stop: int) -> "Ledger[T]":
         return Ledger(self._items, self._keys, min(stop, self._stop))

@@ -1,4 +1,7 @@
-"""What a conversation is made of. Every message has every attribute; those not of its role are empty."""
+"""What a conversation is made of. Every message has every attribute; those not of its role are empty.
+
+Messages can be weakly referenced, so that a model may cache what it makes of each.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -59,7 +62,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     extra: dict[str, Any] | None = None
 
 
-class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="user"):
+class UserMessage(Struct, frozen=True, omit_defaults=True, weakref=True, tag_field="role", tag="user"):
     """What the user said or, if it has a `source`, news from elsewhere: a notice, feedback, a summary."""
 
     text: str = ""
@@ -73,7 +76,7 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="role", tag
     usage: ClassVar[None] = None
 
 
-class Reply(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="assistant"):
+class Reply(Struct, frozen=True, omit_defaults=True, weakref=True, tag_field="role", tag="assistant"):
     """What a model returns.
 
     Attributes:
@@ -81,7 +84,7 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="assi
         tool_calls: The tools that it wants run.
         usage: What the step cost.
         model: The model that answered.
-        provider: The API that `blocks` belong to.
+        provider: The API that `blocks` belong to and, after an `@`, the host that sent them.
         blocks: That API's opaque parts, such as signed thinking: JSON, kept unchanged and in order.
         stop_reason: The provider's own word for why it stopped.
         partial: The turn ended before all of the text was streamed or delivered.
@@ -103,7 +106,7 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="assi
     status: ClassVar[None] = None
 
 
-class ToolResult(Struct, frozen=True, omit_defaults=True, tag_field="role", tag="tool"):
+class ToolResult(Struct, frozen=True, omit_defaults=True, weakref=True, tag_field="role", tag="tool"):
     """The one answer to a tool call.
 
     Attributes:

@@ -112,7 +112,7 @@ def resume(t: Move) -> Conversation:
 
 
 def _resume_call(call: Call, settings: Settings, time: float, downtime: float) -> Call:
-    traits = settings.tools.get(call.call.name)
+    traits = settings.traits_of(call.call.name)
     if call.result:
         return call
     if call.phase == "running":
