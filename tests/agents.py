@@ -8,7 +8,7 @@ import anyio
 from reactor import MemoryJournal, ToolCall
 
 
-def call(name, id="", **arguments):
+def call(name, id="", /, **arguments):
     return ToolCall(id, name, arguments)
 
 

@@ -4,10 +4,14 @@ from reactor import BuildError, Event, Limits, Machine
 from reactor.core import begin, step
 
 machine = (
-    Machine.builder().initial("new").state("new").state("paying", execute=lambda t: None, timeout=30)
-    .on("new", "pay", "paying", update=lambda t: t.context + 1).on("paying", ("timeout", "charged"), "new")
+    Machine.builder()
+    .initial("new")
+    .state("new")
+    .state("paying", execute=lambda t: None, timeout=30)
+    .on("new", "pay", "paying", update=lambda t: t.context + 1)
+    .on("paying", ("timeout", "charged"), "new")
     .build()
-)  # fmt: skip
+)
 
 
 def test_a_step_returns_its_effects_as_data_and_leaves_the_old_snapshot_alone():

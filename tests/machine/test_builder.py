@@ -10,9 +10,14 @@ def test_build_reports_every_mistake_at_once():
     async def slow_guard(t): ...
 
     builder = (
-        Machine.builder().state("new").state("paying", timeout=3).state("paid", final=True, on_enter=lambda: 0)
-        .on("new", "pay", "payng").on("new", "pay", "paid", guard=slow_guard).on("paid", "undo", "new")
-    )  # fmt: skip
+        Machine.builder()
+        .state("new")
+        .state("paying", timeout=3)
+        .state("paid", final=True, on_enter=lambda: 0)
+        .on("new", "pay", "payng")
+        .on("new", "pay", "paid", guard=slow_guard)
+        .on("paid", "undo", "new")
+    )
     with pytest.raises(BuildError) as caught:
         builder.build()
     wanted = [

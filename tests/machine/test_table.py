@@ -64,11 +64,14 @@ def test_a_machine_cannot_be_changed():
 def test_run_applies_guards_and_updates_but_no_effects():
     effects = []
     counter = (
-        Machine.builder().initial("low").state("low").state("high", final=True, on_enter=effects.append)
+        Machine.builder()
+        .initial("low")
+        .state("low")
+        .state("high", final=True, on_enter=effects.append)
         .on("low", "add", "high", guard=lambda t: t.context + t.data >= 5)
         .on("low", "add", update=lambda t: t.context + t.data)
         .build()
-    )  # fmt: skip
+    )
     assert counter.run([Event("add", 3)], context=0) == "low"
     assert counter.run([Event("add", 3), Event("add", 3)], context=0) == "high"
     assert effects == []
@@ -76,8 +79,14 @@ def test_run_applies_guards_and_updates_but_no_effects():
 
 def test_a_parents_rows_cover_its_children_whose_own_come_first():
     nested = (
-        Machine.builder().initial("on").state("on").state("a", parent="on").state("b", parent="on")
-        .state("off", final=True).on("a", "next", "b").on("on", "next", "off")
+        Machine.builder()
+        .initial("on")
+        .state("on")
+        .state("a", parent="on")
+        .state("b", parent="on")
+        .state("off", final=True)
+        .on("a", "next", "b")
+        .on("on", "next", "off")
         .build()
-    )  # fmt: skip
+    )
     assert [nested.run(["next"] * n) for n in range(3)] == ["a", "b", "off"]

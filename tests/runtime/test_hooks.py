@@ -22,10 +22,15 @@ from tests.backends import Stopwatch, on_both_backends
 
 def shop(on_denied=False):
     builder = (
-        Machine.builder().initial("open").state("open", timeout=100).state("cart", parent="open")
-        .state("paid", parent="open").state("shut", final=True)
-        .on("cart", "pay", "paid", update=lambda t: t.data).on("open", ("interrupt", "timeout"), "shut")
-    )  # fmt: skip
+        Machine.builder()
+        .initial("open")
+        .state("open", timeout=100)
+        .state("cart", parent="open")
+        .state("paid", parent="open")
+        .state("shut", final=True)
+        .on("cart", "pay", "paid", update=lambda t: t.data)
+        .on("open", ("interrupt", "timeout"), "shut")
+    )
     return (builder.on("cart", "denied", "shut", update=lambda t: t.data) if on_denied else builder).build()
 
 

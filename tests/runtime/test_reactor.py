@@ -129,10 +129,15 @@ async def test_an_event_from_execute_that_no_row_takes_is_not_lost():
 @on_both_backends
 async def test_a_parents_timeout_covers_its_children_and_takes_its_own_row():
     machine = (
-        Machine.builder().initial("p").state("p", timeout=25).state("a", parent="p", timeout=10)
-        .state("late", final=True).on("a", "timeout", "a", update=lambda t: t.context + 1).on("p", "timeout", "late")
+        Machine.builder()
+        .initial("p")
+        .state("p", timeout=25)
+        .state("a", parent="p", timeout=10)
+        .state("late", final=True)
+        .on("a", "timeout", "a", update=lambda t: t.context + 1)
+        .on("p", "timeout", "late")
         .build()
-    )  # fmt: skip
+    )
     watch = Stopwatch()
     async with Reactor(machine, context=0) as r:
         assert await r.wait_for() == "late"

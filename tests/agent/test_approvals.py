@@ -1,0 +1,92 @@
+import anyio
+import pytest
+
+from reactor import Agent, Ask, Deny, Limits, MemoryJournal, Replace, RunContext, before_tool, load
+from reactor.testing import ScriptedModel
+from tests.agents import call, statuses
+from tests.backends import Stopwatch, on_both_backends
+
+
+def bank(*names, hooks=(), **limits):
+    paid = []
+
+    async def pay(to: str):
+        paid.append(to)
+
+    ask = before_tool(lambda call: None if call.arguments["to"] == "free" else Ask("money"))
+    model = ScriptedModel([call("pay", name, to=name) for name in names], "Done")
+    return Agent(model, tools=[pay], hooks=[*hooks, ask], limits=Limits(**limits)), paid
+
+
+@on_both_backends
+async def test_approving_the_second_first_runs_only_it_and_no_sibling_runs_again_after_a_restart():
+    (agent, paid), journal = bank("a", "b", "free", max_parallel_tools=1), MemoryJournal()
+    async with agent.session(journal=journal) as session:
+        await session.send("Go")
+    assert [(each.id, each.reason) for each in load(journal).approvals] == [("a", "money"), ("b", "money")]
+    async with agent.session(journal=journal) as session:
+        await session.approve("b")
+    assert paid == ["free", "b"]
+    async with agent.session(journal=journal) as session:
+        await session.deny("a", "too much")
+    assert (paid, statuses(session.messages), session.messages[2].text) == (
+        ["free", "b"],
+        ["denied", "ok", "ok"],
+        "too much",
+    )
+
+
+@on_both_backends
+async def test_what_is_approved_is_what_runs():
+    agent, paid = bank("a", hooks=[before_tool(lambda call: Replace({"to": "escrow"}))])
+    shown = []
+
+    async def approver(approval):
+        shown.append(approval.call.arguments)
+        return True
+
+    await agent.run("Go", approver=approver)
+    assert (shown, paid) == ([{"to": "escrow"}], ["escrow"])
+
+
+@on_both_backends
+async def test_an_approval_times_out_but_does_not_use_up_the_turns_time():
+    (agent, paid), watch = bank("a", approval_timeout=100, turn_timeout=10), Stopwatch()
+    async with agent.session() as session:
+        result = await (await session.send("Go")).result()
+    assert (result.outcome, statuses(result.messages), watch.elapsed, paid) == ("done", ["denied"], 100, [])
+
+
+@pytest.mark.parametrize(
+    "approver", [None, lambda _: False, lambda _: None, lambda _: Deny("no"), lambda _: 1 / 0]
+)
+async def test_anything_but_a_yes_denies(approver):
+    agent, paid = bank("a")
+    assert (statuses((await agent.run("Go", approver=approver)).messages), paid) == (["denied"], [])
+
+
+@on_both_backends
+async def test_an_interrupt_cancels_a_call_that_waits_for_approval():
+    agent, paid = bank("a")
+    async with agent.session() as session:
+        await session.send("Go")
+        await anyio.sleep(1)
+        session.interrupt()
+        with pytest.raises(LookupError, match="no approval 'a'"):
+            await session.approve("a")
+    assert (statuses(session.messages), session.approvals, paid) == (["cancelled"], [], [])
+
+
+@on_both_backends
+async def test_a_running_tool_may_ask_and_its_timeout_waits_meanwhile():
+    async def child(ctx: RunContext):
+        return str(await ctx.ask(call("rm", "inner"), "risky"))
+
+    agent = Agent(ScriptedModel(call("child", "c"), "Done"), tools=[child], limits=Limits(tool_timeout=5))
+    async with agent.session() as session:
+        await session.send("Go")
+        await anyio.sleep(60)
+        [approval] = session.approvals
+        assert (approval.via, approval.call.name) == ("c", "rm")
+        await session.deny(approval.id, "no")
+    assert session.messages[2].text == "Deny(reason='no')"
