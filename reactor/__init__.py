@@ -2,7 +2,7 @@
 
 from reactor.agent.agent import Agent, Model
 from reactor.agent.context import ModelRequest, RunContext
-from reactor.agent.hooks import after_model, after_tool, before_model, before_tool
+from reactor.agent.hooks import after_model, after_tool, around_turn, before_model, before_tool
 from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.conversation import Conversation, Outcome
 from reactor.agent.pure.events import Approval, Summary
@@ -129,6 +129,7 @@ __all__ = [
     "after",
     "after_model",
     "after_tool",
+    "around_turn",
     "before",
     "before_model",
     "before_tool",

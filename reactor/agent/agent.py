@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic
 
-from reactor.agent.context import ModelRequest
+from reactor.agent.context import ModelRequest, Parent
 from reactor.agent.driver import AgentDriver, Approver
 from reactor.agent.hooks import POINTS
 from reactor.agent.pool.sessions import Sessions
@@ -92,6 +92,7 @@ class Agent(Generic[OutputT]):
         self._respond_context = respond and context_parameter(inspect.signature(respond))
         self._transition_hooks = TransitionHooks(self.machine, self.hooks, AgentDriver.unseen)
         self._before_model, self._after_model = self._hooks_at("before_model"), self._hooks_at("after_model")
+        self._around_turn = self._hooks_at("around_turn")
         self._before_tool = {name: self._hooks_at("before_tool", name) for name in self._tools}
         self._after_tool = {name: self._hooks_at("after_tool", name) for name in self._tools}
         traits = {
@@ -131,6 +132,7 @@ class Agent(Generic[OutputT]):
         approver: Approver | None = None,
         log: Any = None,
         log_data: bool = False,
+        parent: Parent | None = None,
     ) -> Session[OutputT]:
         """A conversation, to open with `async with`.
 
@@ -142,8 +144,11 @@ class Agent(Generic[OutputT]):
             approver: Called with each `Approval`. True approves; False or `Deny(reason)` does not.
             log: A structlog logger. By default the host's, if it has configured structlog.
             log_data: Put message text and arguments in the log too.
+            parent: The `ctx` of the tool call that this session is part of. Its deadline bounds
+                `ctx.deadline` here, and it is charged the session's tokens as they are spent.
         """
-        return self._session(AgentDriver(self, deps, approver, True), journal, history, id, log, log_data)
+        driver = AgentDriver(self, deps, approver, True, parent)
+        return self._session(driver, journal, history, id, log, log_data)
 
     @checks_keywords
     def sessions(

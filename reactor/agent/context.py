@@ -75,6 +75,14 @@ class Site(Protocol):
     async def wait_until_alone(self) -> None: ...
 
 
+class Parent(Protocol):
+    """The work that a child's session is part of. A tool call's `RunContext` is one."""
+
+    @property
+    def deadline(self) -> float | None: ...
+    def spend(self, usage: Usage) -> None: ...
+
+
 class RunContext:
     """The run, as a tool or hook sees it. Ask for it with a parameter of this type."""
 
@@ -112,6 +120,11 @@ class RunContext:
     def deadline(self) -> float | None:
         """When a timeout will cancel this work, on anyio's clock."""
         return self._site.work.deadline
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the session closed with this work unfinished, as opposed to ending it."""
+        return self._site.work.suspended
 
     @property
     def messages(self) -> Sequence[Message]:

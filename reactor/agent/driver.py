@@ -9,14 +9,17 @@ import anyio
 from msgspec.structs import replace
 
 from reactor.agent import intake, work
+from reactor.agent.around import Around
+from reactor.agent.context import Parent, RunContext
 from reactor.agent.feed import Feed
 from reactor.agent.pure import calls
 from reactor.agent.pure.conversation import Call, Conversation
 from reactor.agent.pure.events import Answer, Approval, Denial, Stop
 from reactor.agent.pure.inbox import MESSAGES
-from reactor.agent.pure.messages import Reply, ToolResult, UserMessage
+from reactor.agent.pure.messages import Reply, ToolResult, Usage, UserMessage
 from reactor.agent.pure.planning import COMPACTING
-from reactor.agent.site import LiveSite
+from reactor.agent.result import result_of
+from reactor.agent.site import Finished, LiveSite
 from reactor.agent.stamping import stamp
 from reactor.core import Job, Snapshot, Step, Timer
 from reactor.errors import encodable
@@ -32,15 +35,25 @@ if TYPE_CHECKING:
     from reactor.agent.agent import Agent
 
 Approver = Callable[[Approval], Any]
+_NO_USAGE = Usage()
 
 
 class AgentDriver(Driver[Conversation]):
     unseen = ("message_accepted", "resumed")
     echoes = MESSAGES
 
-    def __init__(self, agent: "Agent[Any]", deps: Any, approver: Approver | None, attended: bool) -> None:
+    def __init__(
+        self,
+        agent: "Agent[Any]",
+        deps: Any,
+        approver: Approver | None,
+        attended: bool,
+        parent: Parent | None = None,
+    ) -> None:
         self.agent, self.deps = agent, deps
         self._approver, self._attended = approver, attended
+        self._parent, self._charged = parent, _NO_USAGE
+        self._around: Around | None = None
         self.feed = Feed(self)
         self.sites: dict[str, LiveSite] = {}
         self.threads: set[threading.Event] = set()
@@ -122,9 +135,29 @@ class AgentDriver(Driver[Conversation]):
             return max(timer.deadline, site.heard + (self.agent.limits.stall_timeout or 0))
         return timer.deadline
 
+    # A child's parent
+
+    def outer_deadline(self) -> float | None:
+        return self._parent.deadline if self._parent else None
+
+    def charge_parent(self) -> None:
+        """Pass up what has been spent since the last time, by running calls too: a Stop may come next."""
+        if self._parent:
+            c = self.loop.snapshot.context
+            sites = (self.sites.get(f"tool:{call.call.id}") for call in c.calls if call.phase != "done")
+            total = sum((site.spent for site in sites if site and site.spent), c.usage)
+            if total != self._charged:
+                self._parent.spend(total - self._charged)
+                self._charged = total
+
     # Opening and closing
 
+    def closed(self) -> None:
+        if self._around:
+            self._around.end(None)
+
     def resumed(self, snapshot: Snapshot[Conversation]) -> Event | None:
+        self.charge_parent()
         changed = snapshot.context.settings != self.agent._settings
         if changed or snapshot.state != IDLE:
             return Event("resumed", self.agent._settings if changed else None)
@@ -211,6 +244,20 @@ class AgentDriver(Driver[Conversation]):
         if before.state == COMPACTING != taken.snapshot.state:
             self.last_compaction = taken.event
         self.feed.add_step(old, taken.transition, streamed)
+        if self._parent:
+            self.charge_parent()
+        if self.agent._around_turn:
+            self._surround(new)
+
+    def _surround(self, c: Conversation) -> None:
+        if self._around and (ending := c.endings.find(self._around.turn)):
+            self._around.end(result_of(c, ending, self.agent.output))
+            self._around = None
+        if c.turn and not self._around:
+            number = c.turn.numbers[0]
+            self._contexts[number] = context = self.context_for("").copy()
+            ctx = RunContext(LiveSite(self, Finished(f"turn:{number}")))
+            self._around = Around(number, self.agent._around_turn, ctx, context, self.loop.warn)
 
     def ids(self, before: Snapshot[Conversation], taken: Step[Conversation]) -> dict[str, Any]:
         old, new, data = before.context, taken.snapshot.context, taken.event.data

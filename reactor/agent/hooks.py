@@ -1,11 +1,14 @@
 """Hooks that run inside a model's or a tool call's own task. Each may also take a `RunContext`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
+from reactor.errors import BuildError
+from reactor.machine.parts import name_of
 from reactor.runtime.hooks import Function, Hook, make_hook
 
-POINTS = ("before", "after", "before_model", "after_model", "before_tool", "after_tool")
+POINTS = ("before", "after", "before_model", "after_model", "before_tool", "after_tool", "around_turn")
 Decorator = Callable[[Function], Hook]
 
 
@@ -49,3 +52,15 @@ def after_model(*, timeout: float | None = ...) -> Decorator: ...
 def after_model(function: Function | None = None, /, *, timeout: float | None = None) -> Any:
     """See `(request, reply)`, or just the reply: None, `Replace(reply)`, `Deny` with feedback, or `Abort`."""
     return make_hook("after_model", function, timeout, ["request", "reply"])
+
+
+def around_turn(function: Function, /) -> Hook:
+    """Observe a whole turn, with a plain generator that takes a `RunContext` and has one `result = yield`.
+
+    It starts when the turn begins or is resumed, in the sender's context variables, and those that it sets
+    are seen by the turn's model, tools and their hooks. It is sent the `Result`, or None if the session
+    closes first. An error is logged, and the run goes on.
+    """
+    if not inspect.isgeneratorfunction(function) or len(inspect.signature(function).parameters) != 1:
+        raise BuildError(f"around_turn hook {name_of(function)} must be a plain generator that takes (ctx)")
+    return Hook("around_turn", function, None, {})

@@ -74,6 +74,7 @@ class LiveSite:
 
     def spend(self, usage: Usage) -> None:
         self.spent = usage + self.spent
+        self._driver.charge_parent()
 
     def hold(self, finished: Reply | ToolResult) -> None:
         if not self.task.cancelled:

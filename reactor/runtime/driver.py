@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -36,6 +37,12 @@ class Work:
     key: str
     journal: Journal | None
     deadline: float | None
+    _suspended: Callable[[], bool] = dataclasses.field(default=bool, repr=False, compare=False)
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the run closed with this work unfinished, as opposed to ending it: a deploy, not a Stop."""
+        return self._suspended()
 
 
 class Driver(Generic[C]):
@@ -125,6 +132,13 @@ class Driver(Generic[C]):
     def ids(self, before: Snapshot[C], taken: Step[C]) -> dict[str, Any]:
         """More fields for a step's log line. No user text."""
         return {}
+
+    def outer_deadline(self) -> float | None:
+        """When the work that this whole run is part of will be cancelled, on anyio's clock."""
+        return None
+
+    def closed(self) -> None:
+        """The run has closed, and its work has ended."""
 
     def at_rest(self, snapshot: Snapshot[C]) -> bool:
         """Whether a block that ends normally may close now."""

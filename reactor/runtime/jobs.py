@@ -77,7 +77,12 @@ class Jobs:
             timer.deadline for key, timer in timers if job and loop.driver.covers(key, timer, token, job)
         ]
         deadline = min(deadlines) - loop.alarm.now() + loop.backend.time() if deadlines else None
-        return Work(loop.id, token, None if loop.journal is None else loop.journal.child(token), deadline)
+        if (outer := loop.driver.outer_deadline()) is not None:
+            deadline = outer if deadline is None else min(deadline, outer)
+        journal = None if loop.journal is None else loop.journal.child(token)
+        return Work(
+            loop.id, token, journal, deadline, lambda: loop.closed and token in loop.snapshot.plan.jobs
+        )
 
     def ring(self, now: float) -> None:
         loop = self._loop

@@ -146,6 +146,7 @@ class Loop(Generic[C]):
             try:
                 await self.crew.join(lambda task: self.warn("reactor.work_outlived_grace", work=task.token))
             finally:
+                self.driver.closed()
                 if self._writer:
                     await self._writer.close()
 

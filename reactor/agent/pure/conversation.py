@@ -98,9 +98,8 @@ class Conversation(Struct, frozen=True):
 
     @property
     def queued(self) -> tuple[UserMessage, ...]:
-        """The accepted messages that wait their turn. While idle the first does not wait: it is due."""
-        idle = self.turn is None and self.compacting_since is None
-        return tuple(entry.message for entry in self.inbox[idle:])
+        """The accepted messages that have not yet entered the conversation."""
+        return tuple(entry.message for entry in self.inbox)
 
     @property
     def approvals(self) -> list[Approval]:

@@ -6,6 +6,7 @@ Messages can be weakly referenced, so that a model may cache what it makes of ea
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 Status = Literal["ok", "error", "denied", "timeout", "cancelled", "unknown"]
 
@@ -34,6 +35,9 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
         )
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*(mine - theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 class Image(Struct, frozen=True, omit_defaults=True):
