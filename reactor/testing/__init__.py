@@ -1,5 +1,7 @@
 """Tools for testing agents and machines."""
 
+from reactor.testing.checking.checker import check
+from reactor.testing.checking.report import Bounds, CheckReport, Finding
 from reactor.testing.clock import VirtualClock
 from reactor.testing.scenario import (
     Behaviour,
@@ -17,10 +19,13 @@ from reactor.testing.lanes import Timeline, timeline
 
 __all__ = [
     "Behaviour",
+    "Bounds",
     "Call",
+    "CheckReport",
     "EventLine",
     "Expect",
     "Fault",
+    "Finding",
     "ModelLine",
     "Scenario",
     "ScriptedModel",
@@ -28,5 +33,6 @@ __all__ = [
     "Timeline",
     "UserLine",
     "VirtualClock",
+    "check",
     "timeline",
 ]

@@ -1,0 +1,1 @@
+"""The exhaustive checker: it walks the pure core through every ordering of events."""

@@ -1,0 +1,206 @@
+"""Everything that can reach an agent's table next, from its work, its timers, its hooks and its host.
+
+This says what the world may do, never what the table makes of it. It follows from the snapshot's plan.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from reactor.agent.agent import Agent
+from reactor.agent.pure.conversation import Call, Conversation
+from reactor.agent.pure.events import Answer, Approval, Denial, Incoming, Mode, Settings, Stop, Summary
+from reactor.agent.pure.inbox import MESSAGES
+from reactor.agent.pure.messages import Reply, ToolCall, ToolResult, Usage, UserMessage
+from reactor.core import Job, Snapshot
+from reactor.machine.five_rows import IDLE, TOOL_CALL
+from reactor.machine.parts import Event
+from reactor.testing.checking.report import Bounds
+from reactor.testing.checking.walk import Move, Node
+
+CRASHES, COMPACTIONS = 0, 1
+_ANSWER, _STREAMED = Reply("The answer."), "The an"
+_WHY = "a hook said no"
+
+
+class AgentMoves:
+    def __init__(self, agent: Agent[Any], settings: Settings, bounds: Bounds) -> None:
+        self._bounds, self._hooked, self._compacts = bounds, bool(agent.hooks), agent.compaction is not None
+        self._replies = list(_replies(settings, bounds.calls))
+
+    def __call__(self, node: Node) -> Iterator[Move]:
+        snapshot: Snapshot[Conversation] = node.step.snapshot
+        plan = snapshot.plan
+        if plan.due:
+            yield Move(plan.due, needed=True)
+            if self._hooked and plan.due.name in MESSAGES:
+                yield from (Move(event, needed=True) for event in _verdicts(plan.due.name, None))
+        else:
+            for token, job in plan.jobs.items():
+                for event in self._results(job, snapshot.context):
+                    yield Move(Event(event.name, event.data, token), needed=True)
+        for token, timer in plan.timers.items():
+            for data in _stamps(snapshot, Stop()) if timer.event in _STOPPING else [timer.data]:
+                yield Move(Event(timer.event, data, token), needed=True)
+        yield from self._messages(snapshot)
+        yield from self._interrupts(snapshot)
+        if self._compacts and not node.spent[COMPACTIONS] and not plan.due:
+            yield from _compactions(snapshot)
+        if node.spent[CRASHES] < self._bounds.crashes:
+            # An idle session records a restart only if it brings new settings.
+            settings = snapshot.context.settings if snapshot.state == IDLE else None
+            yield Move(Event("resumed", settings), outside=True, needed=True, spends=CRASHES)
+
+    def _results(self, job: Job, c: Conversation) -> Iterator[Event]:
+        if job.kind == "model":
+            yield from self._replies
+            for passing in (True, False):
+                yield Event("model_failed", Stop(reason="it broke", text=_STREAMED, passing=passing))
+            if self._hooked:
+                yield Event("aborted", Stop(reason=_WHY))
+                for reply in self._replies[:2]:
+                    yield from _verdicts(reply.name, reply.data)
+        elif job.kind == "tool":
+            yield from self._tool_results(job.subject, c)
+        elif job.kind == "check":
+            yield from _check_results(job.subject)
+        elif job.kind == "approval":
+            yield Event("approved", Answer(job.subject.id))
+            yield Event("refused", Answer(job.subject.id, "not approved"))
+        else:
+            yield Event("response_sent") if job.kind == "respond" else Event("compacted", _summary(c))
+            yield Event("failed", Stop(reason="it broke"))
+            if self._hooked:
+                yield Event("aborted", Stop(reason=_WHY))
+
+    def _tool_results(self, state: Call, c: Conversation) -> Iterator[Event]:
+        call = state.call
+        yield Event("tool_result", _result(call))
+        yield Event("tool_result", ToolResult(call.id, "it broke", "error", call.name))
+        if self._hooked:
+            yield Event("aborted", Stop(reason=_WHY, results=(_result(call),)))
+        if len(c.calls) == 1 and not (state.asks or state.answers or state.traits.host):
+            child = ToolCall("inner", "child_tool")
+            yield Event("approval_needed", Approval(f"{call.id}/inner", child, "a child asks", call.id))
+
+    def _messages(self, snapshot: Snapshot[Conversation]) -> Iterator[Move]:
+        sent = len(snapshot.context.accepted)
+        if sent and snapshot.state != TOOL_CALL:
+            yield Move(Event("message_accepted", _incoming(1, "queue")), outside=True)
+        if sent < self._bounds.turns:
+            for mode in ("queue", "steer", "note", "reject"):
+                event = Event("message_accepted", _incoming(sent + 1, mode))
+                yield Move(event, outside=True, needed=mode != "reject")
+            news = replace(
+                _incoming(sent + 1, "steer"), message=UserMessage(f"News {sent + 1}", source="host")
+            )
+            if snapshot.state == IDLE:
+                yield Move(Event("message_accepted", news), outside=True, needed=True)
+            stop = _stamps(snapshot, Stop(reason="a new message", then=_incoming(sent + 1, "queue")))[0]
+            yield Move(Event("interrupt", stop), outside=True, needed=True)
+
+    def _interrupts(self, snapshot: Snapshot[Conversation]) -> Iterator[Move]:
+        c = snapshot.context
+        stops = _stamps(snapshot, Stop(reason="stop"), every=True)
+        numbers = [*(c.turn.numbers[:1] if c.turn and c.inbox else ()), *(e.number for e in c.inbox)]
+        for stop in stops + [replace(stops[0], turn=number) for number in numbers]:
+            yield Move(
+                Event("interrupt", stop), outside=True, needed=snapshot.state != IDLE and not stop.turn
+            )
+
+
+_STOPPING = ("turn_timeout", "model_timeout", "stall_timeout")
+
+
+def _replies(settings: Settings, most: int) -> Iterator[Event]:
+    """An answer, then every sequence of calls, with one tool standing for all that have the same traits."""
+    yield Event("ready_to_respond", _ANSWER)
+    kinds = {replace(traits, timeout=traits.timeout and 1): name for name, traits in settings.tools.items()}
+    names = list(kinds.values())
+    # Each reply numbers its calls from 1, as some models do, so later ones repeat ids.
+    batches = [
+        tuple(ToolCall(f"c{index}", name) for index, name in enumerate(chosen, 1))
+        for size in range(1, most + 1)
+        for chosen in itertools.product(names, repeat=size)
+    ]
+    name = names[0] if names else "no_such_tool"
+    batches.append((ToolCall("c1", "no_such_tool"), ToolCall("c2", name, error="cut off"))[:most])
+    batches.append((ToolCall("same", name), ToolCall("same", name), ToolCall("", name))[:most])
+    yield from (Event("tool_needed", Reply(tool_calls=batch)) for batch in batches if batch)
+    if (budget := settings.limits.token_budget) is not None:
+        yield Event("ready_to_respond", replace(_ANSWER, usage=Usage(budget)))
+        if most:
+            yield Event("tool_needed", Reply(tool_calls=batches[0][:1], usage=Usage(budget)))
+
+
+def _verdicts(event: str, reply: Reply | None) -> Iterator[Event]:
+    yield Event("denied", Denial(event, _WHY, reply))
+    yield Event("aborted", Stop(reason=_WHY, instead_of=event))
+    yield Event("failed", Stop(reason="a hook broke", instead_of=event))
+
+
+def _check_results(state: Call) -> Iterator[Event]:
+    call = state.call
+    yield Event("tool_started", call)
+    if state.traits.hooked and not state.cleared:
+        yield Event("approval_needed", Approval(call.id, call, "a hook asks"))
+        yield Event("tool_result", ToolResult(call.id, _WHY, "denied", call.name))
+    elif state.traits.alone:
+        yield Event("tool_result", ToolResult(call.id, "it was never alone", "cancelled", call.name))
+
+
+def _compactions(snapshot: Snapshot[Conversation]) -> Iterator[Move]:
+    if snapshot.state == IDLE:
+        yield Move(Event("compact"), outside=True, spends=COMPACTIONS)
+    for token, job in snapshot.plan.jobs.items():
+        for back in (0, 1) if job.kind == "model" else ():
+            event = Event("compacted", _summary(snapshot.context, back), token)
+            yield Move(event, outside=True, needed=True, spends=COMPACTIONS)
+
+
+def _stamps(snapshot: Snapshot[Conversation], stop: Stop, every: bool = False) -> list[Stop]:
+    """A stop, with what the loop may know beyond the journal: text, and results that a hook holds up."""
+    jobs = snapshot.plan.jobs.values()
+    if any(job.kind == "model" for job in jobs):
+        stops = [replace(stop, text=_STREAMED), stop, replace(stop, reply=_ANSWER)]
+        calling = Reply("Calling.", (ToolCall("c1", next(iter(snapshot.context.settings.tools), "tool")),))
+        return [*stops, replace(stop, reply=calling), replace(stop, text=_STREAMED, delivered=3)]
+    running = [job.subject.call for job in jobs if job.kind == "tool"]
+    if not running:
+        speaking = every and snapshot.state == "RESPONDING"
+        return [stop, replace(stop, delivered=3), replace(stop, delivered=0)] if speaking else [stop]
+    stops = [replace(stop, results=(_result(running[-1]),))]
+    if every:
+        stops = [stop, *(replace(stop, results=(_result(call),)) for call in running)]
+        stops.append(replace(stop, unstarted=(running[-1].id,)))
+    return stops
+
+
+def _incoming(number: int, mode: Mode) -> Incoming:
+    message = (
+        UserMessage(f"News {number}", source="host") if mode == "note" else UserMessage(f"Message {number}")
+    )
+    return Incoming(message, mode, f"m{number}")
+
+
+def _result(call: ToolCall) -> ToolResult:
+    return ToolResult(call.id, "done", "ok", call.name)
+
+
+def _summary(c: Conversation, back: int = 0) -> Summary:
+    return Summary("A summary.", max(len(c.visible) - back, 0))
+
+
+def late_result(token: str, job: Job) -> Event | None:
+    """What cancelled work sends, if it ignores being cancelled."""
+    if job.kind == "tool":
+        return Event("tool_result", _result(job.subject.call), token)
+    if job.kind == "check":
+        return Event("tool_started", job.subject.call, token)
+    if job.kind == "model":
+        return Event("ready_to_respond", Reply("Too late."), token)
+    if job.kind == "compact":
+        return Event("compacted", Summary("Too late.", 1), token)
+    return Event("response_sent", None, token) if job.kind == "respond" else None

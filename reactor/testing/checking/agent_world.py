@@ -1,0 +1,129 @@
+"""An agent as the checker walks it: the key that merges runs, and the seven promises at every step."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from reactor.agent.agent import Agent
+from reactor.agent.pure.conversation import Call, Conversation
+from reactor.agent.pure.events import Seed
+from reactor.core import Snapshot, Step, begin
+from reactor.errors import JournalError
+from reactor.journal.codec import encode
+from reactor.journal.replay import Reader, Replay
+from reactor.machine.five_rows import IDLE, THINKING, TOOL_CALL
+from reactor.machine.parts import Event
+from reactor.runtime.writer import header_of
+from reactor.testing.checking.agent_moves import AgentMoves, late_result
+from reactor.testing.checking.report import Bounds
+from reactor.testing.checking.traces import record
+from reactor.testing.checking.walk import Fault, Move, Node
+from reactor.testing.promises import STEP_PROMISES, Memory, observe, remember, replayable
+
+_TURN_TIMEOUT = frozenset(["turn_timeout"])
+
+
+class _Notes(Struct):
+    memory: Memory
+    late: dict[str, Event]  # For each kind of work, what the last to be cancelled may still send.
+    journal: tuple[bytes, ...] = ()
+
+
+class AgentWorld:
+    deepest = math.inf
+
+    def __init__(self, agent: Agent[Any], bounds: Bounds, resting: frozenset[str]) -> None:
+        limits = agent.limits
+        self.limits = dataclasses.replace(
+            limits,
+            max_steps=limits.max_steps and min(limits.max_steps, bounds.steps),
+            model_retries=limits.model_retries and min(limits.model_retries, bounds.retries),
+        )
+        self.seed = Seed(replace(agent._settings, limits=self.limits))
+        self.machine, self._resting = agent.machine, resting
+        self._moves = AgentMoves(agent, self.seed.settings, bounds)
+        first = begin(self.machine, self.seed, 0.0)
+        header = header_of(self.machine, "check", encode(self.seed), first)
+        self.first = Node(first, spent=(0, 0), notes=_Notes(Memory(), {}, (header,)))
+
+    def time(self, node: Node) -> float:
+        return node.depth + 1.0
+
+    def moves(self, node: Node) -> Iterator[Move]:
+        yield from self._moves(node)
+        yield from (Move(event, outside=True) for event in node.notes.late.values())
+
+    def judge(self, node: Node) -> Fault | None:
+        assert node.parent
+        before, notes = node.parent.step.snapshot, node.parent.notes
+        seen = observe(before, node.step, notes.memory)
+        for name, promise in STEP_PROMISES.items():
+            if how := promise(seen):
+                return Fault(name, "", how)
+        memory, late = remember(seen), notes.late
+        if memory.cancelled is not notes.memory.cancelled:
+            for token in node.step.cancel:
+                job = before.plan.jobs[token]
+                if token in memory.cancelled and (event := late_result(token, job)):
+                    late = {**late, job.kind: event}
+        node.notes = _Notes(memory, late)
+        return None
+
+    def key(self, node: Node) -> Hashable:
+        snapshot: Snapshot[Conversation] = node.step.snapshot
+        c, memory, limits, turn = snapshot.context, node.notes.memory, self.limits, snapshot.context.turn
+        inbox = tuple([(entry.mode, entry.number, entry.number in memory.steering) for entry in c.inbox])
+        progress = turn and (
+            limits.max_steps and (turn.steps, memory.steps),
+            limits.token_budget and turn.usage.total_tokens >= limits.token_budget,
+            turn.paused,
+        )
+        if snapshot.state == TOOL_CALL:
+            ids = {call.call.id for call in c.calls}
+            here: Hashable = len(ids), *[_call_key(call, memory) for call in c.calls]
+        else:
+            last = c.messages[-1] if c.messages else None
+            here = (
+                last and (last.role, last.status, last.source, getattr(last, "partial", None)),
+                turn and snapshot.state == THINKING and limits.model_retries is not None and turn.retries,
+                turn and (len(turn.numbers), turn.asking is None, turn.retry_at is None),
+                (len(c.calls), c.summary is None, "model" in node.notes.late, "tool" in node.notes.late),
+                tuple([entry.message.source for entry in c.inbox[:1]]),
+            )
+        return snapshot.state, len(c.accepted), inbox, progress, here
+
+    def inspect(self, node: Node) -> Iterator[Fault]:
+        snapshot = node.step.snapshot
+        if node.parent:
+            node.notes.journal = (*node.parent.notes.journal, record(node.parent.step.snapshot, node.step))
+        try:
+            how = replayable(snapshot, Replay(Reader(node.notes.journal, "the journal"), self.machine).last())
+        except JournalError as error:
+            how = str(error)
+        if how:
+            yield Fault("Replayable", "", how)
+        if waits := self._untimed(snapshot):
+            yield Fault("no timeout", waits, f"{snapshot.state} can wait for ever on {waits} work")
+
+    def _untimed(self, snapshot: Snapshot[Conversation]) -> str | None:
+        plan = snapshot.plan
+        if plan.timers or plan.due or snapshot.state == IDLE or snapshot.state in self._resting:
+            return None
+        kinds = [job.kind for job in plan.jobs.values()]
+        if "check" in kinds and self.limits.hook_timeout:  # The loop times hooks, outside the core.
+            return None
+        return kinds[0] if kinds else None
+
+    def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
+        return _TURN_TIMEOUT if self.limits.turn_timeout and taken.snapshot.context.turn else frozenset()
+
+
+def _call_key(call: Call, memory: Memory) -> Hashable:
+    if call.result:
+        return call.phase
+    started = call.call.id in memory.started
+    return call.phase, call.traits, call.cleared, len(call.asks), len(call.answers), started

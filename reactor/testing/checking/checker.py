@@ -1,0 +1,214 @@
+"""`check`: chooses the worlds to walk for an agent or a machine, and reports on them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from reactor.agent.agent import Agent
+from reactor.agent.hooks import before_tool
+from reactor.agent.pure.planning import COMPACTING
+from reactor.agent.tools import Tool
+from reactor.core import PlannedMachine
+from reactor.core.limits import Limits, checked_limits
+from reactor.errors import BuildError
+from reactor.machine.parts import Event, Row, name_of
+from reactor.machine.table import Machine
+from reactor.spelling import checks_keywords, did_you_mean
+from reactor.testing.checking.agent_world import AgentWorld
+from reactor.testing.checking.machine_world import MachineWorld, OpenGuardWorld
+from reactor.testing.checking.report import Bounds, CheckReport, Finding
+from reactor.testing.checking.traces import agent_scenario, machine_scenario
+from reactor.testing.checking.walk import Fault, Invariant, Walk, World
+
+_RACES = "Races in the loop, and effects such as callbacks. Those are the sweep's job."
+_TIME = "Time: any timer may fire at any moment, so a trace may need other durations than yours."
+
+
+@checks_keywords
+def check(
+    subject: Agent[Any] | Machine[Any] | None = None,
+    *,
+    bounds: Bounds | None = None,
+    invariants: Iterable[Invariant] = (),
+    resting: Iterable[str] = (),
+    context: Any = None,
+    events: Iterable[Event] = (),
+    limits: Limits | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> CheckReport:
+    """Walk every ordering of events on the pure core, within bounds. No model, tool, hook or effect runs.
+
+    Args:
+        subject: An agent or a machine. By default, a stock agent that uses every row of the turn table.
+        bounds: How far to look.
+        invariants: Called after every step with the run, as a `Saved`. One fails by returning False or
+            raising.
+        resting: States that are meant to wait for ever. An initial state with no work is one already.
+        context: A plain machine's initial context. With this, `events` or `invariants`, its own guards
+            and updates are run too.
+        events: For a plain machine, events with samples of their data.
+        limits: The limits that a plain machine runs under. `max_transitions` is a backstop.
+        progress: Called now and then with the states visited and the states found so far.
+    """
+    if subject is None or subject is Agent.machine:
+        subject = stock_agent()
+    if not isinstance(subject, Agent | Machine) or isinstance(subject, PlannedMachine):
+        raise BuildError(f"check takes an Agent or a plain Machine, not {type(subject).__name__}")
+    bounds, rules, samples = bounds or Bounds(), tuple(invariants), tuple(events)
+    rests = frozenset([resting] if isinstance(resting, str) else resting)
+    machine = subject.machine if isinstance(subject, Agent) else subject
+    if mistakes := list(_mistakes(machine, rules, rests, samples)):
+        raise BuildError(*mistakes)
+
+    def walk(world: World, rules: Sequence[Invariant]) -> Walk:
+        walk = Walk(world, rules, bounds.states, progress or (lambda *_: None))
+        walk.run()
+        return walk
+
+    if isinstance(subject, Agent):
+        if context is not None or samples or limits:
+            raise BuildError("context, events and limits are for a plain machine; an agent has its own")
+        world = AgentWorld(subject, bounds, rests)
+        return _agent_report(subject, world, walk(world, rules), bounds)
+    limits = checked_limits(limits)
+    walks = [walk(OpenGuardWorld(machine, limits, rests), ())]
+    if context is not None or samples or rules:
+        walks.append(walk(MachineWorld(machine, context, samples, bounds.events, limits, rests), rules))
+    return _machine_report(machine, walks, bounds, rests)
+
+
+def stock_agent() -> Agent[Any]:
+    """An agent with each kind of tool, a hook, `respond` and compaction. None of them ever runs."""
+
+    async def never_run(*_: Any) -> Any:
+        raise NotImplementedError
+
+    tools = [
+        Tool("search", run=never_run, idempotent=True),
+        Tool("charge", run=never_run),
+        Tool("write", run=never_run, parallel=False),
+    ]
+    hooks = [before_tool("charge")(lambda call: None)]
+    return Agent(
+        never_run, tools=tools, hooks=hooks, respond=never_run, compaction=never_run, name="stock agent"
+    )
+
+
+def _mistakes(
+    machine: Machine[Any], invariants: Sequence[Invariant], resting: frozenset[str], samples: Sequence[Event]
+) -> Iterator[str]:
+    for invariant in invariants:
+        if not callable(invariant) or inspect.iscoroutinefunction(invariant):
+            yield f"an invariant is a plain function of the run, and {name_of(invariant)} is not"
+    for name in sorted(resting.difference(machine.states)):
+        yield f"resting: there is no state {name!r}{did_you_mean(name, machine.states)}"
+    for event in samples:
+        if not isinstance(event, Event):
+            yield f"events holds Event(name, data), not {event!r}"
+        elif event.name not in machine.events:
+            yield f"events: no row takes {event.name!r}{did_you_mean(event.name, machine.events)}"
+
+
+def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Bounds) -> CheckReport:
+    faults = list(walk.faults.values())
+    if walk.complete:
+        unused = [COMPACTING] * (agent.compaction is None) + ["TOOL_CALL"] * (not bounds.calls)
+        faults += [fault for fault in _unreachable(walk) if fault.subject not in unused]
+    findings = [
+        Finding(
+            f.kind,
+            f.message,
+            tuple(f.trace),
+            agent_scenario(world.machine, world.seed, f.trace) if f.trace else None,
+        )
+        for f in faults
+    ]
+    counts = [
+        _count(bounds.turns, "turn", "turns"),
+        _count(world.limits.max_steps, "step", "steps") + " a turn",
+        _count(bounds.calls, "parallel call", "parallel calls"),
+        _count(world.limits.model_retries, "retry", "retries") + " a step",
+        _count(bounds.crashes, "crash", "crashes"),
+        *["1 compaction"] * (agent.compaction is not None),
+        "any number of other faults",
+    ]
+    unseen = (
+        "The inside of a model, tool or hook: each is taken to do anything that it could.",
+        "What text says, and earlier history: runs that differ only in those are merged.",
+        _TIME,
+        _RACES,
+    )
+    untaken = _untaken(world.machine, walk)
+    return CheckReport(
+        agent.name, ", ".join(counts), len(walk.nodes), walk.steps, _sorted(findings), untaken, unseen
+    )
+
+
+def _machine_report(
+    machine: Machine[Any], walks: Sequence[Walk], bounds: Bounds, resting: frozenset[str]
+) -> CheckReport:
+    findings: dict[tuple[str, str], Finding] = {}
+    for walk in reversed(walks):  # A trace that the real guards allow is the better one to show.
+        whole = [*_unreachable(walk), *_dead_ends(walk, resting)] if walk.complete else []
+        for fault in (*walk.faults.values(), *whole):
+            scenario = machine_scenario(walk.world.first.step, fault.trace, walk is not walks[0])
+            finding = Finding(
+                fault.kind, fault.message, tuple(fault.trace), scenario if fault.trace else None
+            )
+            findings.setdefault((fault.kind, fault.subject), finding)
+    if len(walks) == 1:
+        within = "none: runs of any length, with each guard going both ways"
+        guards = "The inside of guards and updates: a cycle that a guard has a say in is taken to end."
+    else:
+        length = "any length" if walks[1].complete else f"up to {_count(bounds.events, 'event', 'events')}"
+        within = f"runs of {length} with the machine's own guards and updates, and of any length without"
+        guards = "Guards and updates on other data than the given context and events."
+    unseen = (
+        guards,
+        "The inside of `execute`: it is taken to end with any event that has a row.",
+        _TIME,
+        _RACES,
+    )
+    states, steps = sum(len(walk.nodes) for walk in walks), sum(walk.steps for walk in walks)
+    untaken = _untaken(machine, walks[-1])
+    return CheckReport(machine.name, within, states, steps, _sorted(findings.values()), untaken, unseen)
+
+
+def _unreachable(walk: Walk) -> Iterator[Fault]:
+    machine = walk.world.machine
+    reached = {name for node in walk.nodes for name in machine.lineage(node.step.snapshot.state)}
+    for name, state in machine.states.items():
+        if name not in reached and (state.parent is None or state.parent in reached):
+            yield Fault("unreachable", name, f"no run reaches state '{name}'")
+
+
+def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Fault]:
+    machine = walk.world.machine
+    can_end = any(state.final for state in machine.states.values())
+    for trap in walk.traps():
+        names = list(dict.fromkeys(node.step.snapshot.state for node in trap))
+        if machine.states[names[0]].final or any(resting.intersection(machine.lineage(n)) for n in names):
+            continue
+        if len(names) == 1 and (len(machine.states) > 1 or not machine.rows):
+            yield Fault(
+                "dead end",
+                names[0],
+                f"state '{names[0]}' is not final, and no event leads out",
+                trap[0].trace,
+            )
+        elif can_end:
+            how = f"no final state can be reached from {', '.join(map(repr, map(str, names)))}"
+            yield Fault("dead end", " ".join(sorted(names)), how, trap[0].trace)
+
+
+def _untaken(machine: Machine[Any], walk: Walk) -> tuple[Row, ...]:
+    pairs = zip(machine.rows, walk.world.machine.rows, strict=True)
+    return tuple(row for row, walked in pairs if id(walked) not in walk.rows)
+
+
+def _sorted(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: len(finding.trace)))
+
+
+def _count(number: int | None, one: str, many: str) -> str:
+    return f"any number of {many}" if number is None else f"{number} {one if number == 1 else many}"

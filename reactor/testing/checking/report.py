@@ -1,0 +1,126 @@
+"""What `check` is asked for, and what it answers."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from reactor.core import Step
+from reactor.core.limits import is_amount
+from reactor.errors import BuildError
+from reactor.machine.parts import Row
+from reactor.spelling import checks_keywords
+from reactor.testing.scenario import Scenario
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """How far `check` looks. Within these, it tries everything.
+
+    Attributes:
+        turns: Messages that an agent is sent. Each may start a turn, steer one, interrupt one or be news.
+        steps: Model steps in a turn. It stands in for a higher `max_steps`.
+        calls: Tool calls in one reply.
+        retries: Further tries at a model step. It stands in for a higher `model_retries`.
+        crashes: Crashes in an agent's run.
+        events: Events in a run of a plain machine whose own guards and updates are run.
+        states: States to visit before giving up, which is a finding.
+    """
+
+    turns: int = 2
+    steps: int = 3
+    calls: int = 3
+    retries: int = 1
+    crashes: int = 1
+    events: int = 20
+    states: int = 200_000
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            zero = name in ("calls", "retries", "crashes")
+            if not is_amount(value, False, zero):
+                least = "0 or more" if zero else "above 0"
+                raise BuildError(f"Bounds: {name} is a whole number, {least}, not {value!r}")
+
+
+Bounds.__init__ = checks_keywords(Bounds.__init__)  # type: ignore[method-assign]
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Something wrong, and the shortest way to it.
+
+    Attributes:
+        kind: `unreachable`, `dead end`, `no timeout`, `no backstop`, `invariant`, `error`, `gave up`, or
+            the name of a promise.
+        message: What is wrong.
+        trace: The steps that lead to it, from the start.
+        scenario: The trace as a scenario for `simulate`, where it can be told as one.
+    """
+
+    kind: str
+    message: str
+    trace: tuple[Step[Any], ...] = dataclasses.field(default=(), repr=False)
+    scenario: Scenario | None = dataclasses.field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        lines = [f"{self.kind}: {self.message}"]
+        for number, step in enumerate(self.trace, 1):
+            origin = f" (from {step.event.token})" if step.event.token else ""
+            result = f"-> {step.snapshot.state}" if step.route else f"is {step.kind}"
+            lines.append(f"  {number:2}. {step.event.name}{origin} {result}")
+        if self.scenario:
+            lines += ["  As a scenario:", *(f"    {line}" for line in self.scenario.to_yaml().splitlines())]
+        return "\n".join(lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckReport:
+    """What `check` found. Its `str` is the whole report.
+
+    Attributes:
+        name: The agent's or machine's name.
+        bounds: The bounds that applied, in words.
+        states: Distinct states visited.
+        steps: Steps of the core taken between them.
+        findings: What is wrong, shortest trace first.
+        untaken: The rows that no ordering took.
+        unseen: What this check could not see.
+    """
+
+    name: str
+    bounds: str
+    states: int
+    steps: int
+    findings: tuple[Finding, ...]
+    untaken: tuple[Row, ...]
+    unseen: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was found."""
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def check(self) -> None:
+        """Raise `AssertionError`, with the report, unless nothing was found."""
+        __tracebackhide__ = True
+        if self.findings:
+            raise AssertionError(str(self))
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        count = len(self.findings)
+        yield f"{self.name}: {f'{count} finding' + 's' * (count > 1) if count else 'nothing found'}"
+        yield f"Bounds: {self.bounds}"
+        yield f"Visited: {self.states:,} states, by {self.steps:,} steps"
+        for finding in self.findings:
+            yield f"\n{finding}"
+        if self.untaken:
+            yield "\nRows that no ordering took:"
+            yield from (f"  {row}" for row in self.untaken)
+        yield "\nNot seen by this check:"
+        yield from (f"  - {each}" for each in self.unseen)

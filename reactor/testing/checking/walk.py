@@ -1,0 +1,194 @@
+"""Walks a world of runs breadth first, so that the first trace to each fault is a shortest one."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from reactor.agent.saved import Saved
+from reactor.core import Snapshot, Step, skip, step
+from reactor.errors import EventDeclined, describe
+from reactor.machine.parts import Event, name_of
+from reactor.machine.table import Machine
+from reactor.testing.checking.cycles import Edge, endless_cycles, traps
+
+Invariant = Callable[[Saved], object]
+
+
+class Move(Struct, frozen=True):
+    """Something that can happen next.
+
+    A move is `outside` if the machine cannot bring it about by itself, and `needed` if it is a fault for
+    no row to take it. `spends` is the index of a budget, such as crashes, that it uses one of.
+    """
+
+    event: Event
+    outside: bool = False
+    needed: bool = False
+    spends: int | None = None
+
+
+class Node(Struct, eq=False):
+    """The end of one run. `notes` is the world's own."""
+
+    step: Step[Any]
+    parent: "Node | None" = None
+    depth: int = 0
+    spent: tuple[int, ...] = ()
+    notes: Any = None
+
+    @property
+    def trace(self) -> list[Step[Any]]:
+        """The steps after the start."""
+        steps, node = [], self
+        while node.parent:
+            steps.append(node.step)
+            node = node.parent
+        return steps[::-1]
+
+
+class Fault(Struct, frozen=True):
+    """A finding before its trace is told. Of those with the same kind and subject, the first is kept."""
+
+    kind: str
+    subject: str
+    message: str
+    trace: Sequence[Step[Any]] = ()
+
+
+class World(Protocol):
+    """What can happen to one machine, and what must hold."""
+
+    machine: Machine[Any]
+    first: Node
+    deepest: float
+
+    def time(self, node: Node) -> float:
+        """When the next event happens."""
+
+    def moves(self, node: Node) -> Iterable[Move]: ...
+
+    def judge(self, node: Node) -> Fault | None:
+        """What is wrong with the step that led here. It also fills in the node's notes."""
+
+    def key(self, node: Node) -> Hashable:
+        """Runs that end with the same key go on alike, so only the first is followed."""
+
+    def inspect(self, node: Node) -> Iterable[Fault]:
+        """What is wrong with a state that is new."""
+
+    def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
+        """The limits that keep running down through this step."""
+
+
+class Walk:
+    def __init__(
+        self, world: World, invariants: Sequence[Invariant], most: int, progress: Callable[[int, int], object]
+    ) -> None:
+        self.world, self._invariants, self._most, self._progress = world, invariants, most, progress
+        self.nodes = [world.first]
+        self.faults: dict[tuple[str, str], Fault] = {}
+        self.rows: set[int] = set()
+        self.steps = 0
+        self.complete = True  # No run was cut short, by a bound or by a fault.
+        self._known: dict[Hashable, list[int]] = {world.key(world.first): [0]}
+        self._onward: list[set[int]] = []
+        self._own_edges: list[Edge] = []
+
+    def run(self) -> None:
+        self._note(next(self._broken_invariants(self.world.first), None), self.world.first)
+        for index, node in enumerate(self.nodes):
+            if len(self.nodes) > self._most:
+                self.complete = False
+                message = f"there are more than {self._most:,} states; lower a bound, or raise `states`"
+                self._note(Fault("gave up", "", message), self.world.first)
+                break
+            if index % 200 == 0:
+                self._progress(index, len(self.nodes))
+            for fault in self.world.inspect(node):
+                self._note(fault, node)
+            self._onward.append(set())
+            if node.depth >= self.world.deepest:
+                self.complete = False
+                continue
+            for move in self.world.moves(node):
+                self._follow(index, node, move)
+        for cycle in endless_cycles(self._own_edges):
+            self._note_cycle(cycle)
+
+    def traps(self) -> Iterator[list[Node]]:
+        """The groups of states that no run leaves, once it is in one."""
+        return ([self.nodes[index] for index in group] for group in traps(self._onward))
+
+    def _follow(self, index: int, node: Node, move: Move) -> None:
+        world, before = self.world, node.step.snapshot
+        if (taken := self._take(node, move)) is None:
+            return
+        self.steps += 1
+        spent = node.spent
+        if move.spends is not None:
+            spent = tuple(used + (budget == move.spends) for budget, used in enumerate(spent))
+        child = Node(taken, node, node.depth + 1, spent)
+        if taken.route:
+            self.rows.add(id(taken.route.row))
+        fault = world.judge(child)
+        for each in [fault] if fault else self._broken_invariants(child) if self._invariants else ():
+            self._note(fault := each, child)
+        if fault:
+            self.complete = False
+        elif taken.kind != "stale":
+            self._onward[index].add(target := self._place(child))
+            if not move.outside:
+                due = move.event is before.plan.due
+                self._own_edges.append(Edge(index, target, move.event, due, world.backstops(before, taken)))
+
+    def _take(self, node: Node, move: Move) -> Step[Any] | None:
+        before, event, time = node.step.snapshot, move.event, self.world.time(node)
+        try:
+            return step(self.world.machine, before, event, time)
+        except Exception as error:
+            if isinstance(error, EventDeclined) and not move.needed:
+                return skip(before, event, time) if event.token in before.plan.timers else None
+            self.complete = False
+            message = f"the next event, {event.name!r}, fails in {before.state}: {describe(error)}"
+            self._note(Fault("error", describe(error), message), node)
+            return None
+
+    def _place(self, node: Node) -> int:
+        """The index of this state. An earlier run stands for it, if that has spent no more of any budget."""
+        alike = self._known.setdefault(self.world.key(node), [])
+        for index in alike:
+            if all(map(operator.le, self.nodes[index].spent, node.spent)):
+                return index
+        alike.append(len(self.nodes))
+        self.nodes.append(node)
+        return alike[-1]
+
+    def _broken_invariants(self, node: Node) -> Iterator[Fault]:
+        snapshot = node.step.snapshot
+        run = Saved("check", snapshot.state, snapshot.seq, snapshot)
+        for index, invariant in enumerate(self._invariants):
+            try:
+                verdict = invariant(run)
+                why = "" if verdict is not None and not verdict else None
+            except AssertionError as error:
+                why = f": {error}".removesuffix(": ")
+            except Exception as error:
+                why = f": it raised {describe(error)}"
+            if why is not None:
+                yield Fault(
+                    "invariant", str(index), f"{name_of(invariant)} does not hold in {snapshot.state}{why}"
+                )
+
+    def _note(self, fault: Fault | None, node: Node) -> None:
+        if fault and (fault.kind, fault.subject) not in self.faults:
+            self.faults[fault.kind, fault.subject] = Fault(
+                fault.kind, fault.subject, fault.message, node.trace
+            )
+
+    def _note_cycle(self, cycle: Sequence[Edge]) -> None:
+        states = [self.nodes[edge.source].step.snapshot.state for edge in cycle]
+        way = "".join(f"{state} --{edge.event.name}--> " for state, edge in zip(states, cycle, strict=True))
+        message = f"it can go round by itself for ever: {way}{states[0]}"
+        self._note(Fault("no backstop", " ".join(sorted(set(states))), message), self.nodes[cycle[0].source])
