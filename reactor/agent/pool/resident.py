@@ -34,7 +34,7 @@ class Resident:
         self.holders -= 1
         self._uses += 1
         if self.usable and not self.holders:
-            self.session._loop.wake_waiters()
+            self.session._loop.waiters.wake()
 
     async def stay(self, store: Store, idle_timeout: float | None) -> float | None:
         """Keep the session open until it has been unused for long enough. Returns when it is next due."""
@@ -64,7 +64,7 @@ class Resident:
         with anyio.move_on_after(seconds):
             await loop.until(used)
         # A `turn.result()` may outlast the block that sent the message.
-        while loop.waiting and not used():
+        while loop.waiters.count and not used():
             with anyio.move_on_after(seconds or 1):
                 await loop.until(used)
         if not used():

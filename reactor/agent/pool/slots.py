@@ -104,7 +104,7 @@ class SlottedDriver(AgentDriver):
             waited = now - self._held_since
             self._extra = {token: self._extra.get(token, 0) + waited for token in loop.snapshot.plan.timers}
             loop.alarm.set(now)
-        loop.wake()
+        loop.pump.wake()
 
 
 def _turn_is_next(snapshot: Snapshot[Conversation]) -> bool:
