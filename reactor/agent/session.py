@@ -1,7 +1,6 @@
 """`Session`: one conversation with an agent, live."""
 
 import contextvars
-import weakref
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Generic, Literal, get_args
 
@@ -38,7 +37,7 @@ class Session(Block[Conversation], Generic[OutputT]):
     def __init__(self, loop: Loop[Conversation], driver: AgentDriver, id: str | None, seed: Seed) -> None:
         super().__init__(loop, id, seed)
         self._driver = driver
-        self._turns: weakref.WeakValueDictionary[int, Turn[OutputT]] = weakref.WeakValueDictionary()
+        self._turns: dict[int, Turn[OutputT]] = {}
         self._arriving = 0
 
     @property

@@ -16,7 +16,7 @@ from reactor.machine.parts import INTERRUPT, Event
 class Turn(Generic[OutputT]):
     """The turn that one message starts or joins. `id` numbers the session's messages, from 1."""
 
-    __slots__ = ("__weakref__", "_cursor", "_driver", "_joins", "id")
+    __slots__ = ("_cursor", "_driver", "_joins", "id")
 
     def __init__(self, driver: AgentDriver, id: int, cursor: str | None, joins: bool) -> None:
         self._driver, self.id, self._cursor, self._joins = driver, id, cursor, joins

@@ -12,7 +12,7 @@ class Alarm:
     def __init__(self, backend: Backend, ring: Callable[[float], None]) -> None:
         self._backend, self._ring = backend, ring
         self._epoch = backend.epoch
-        self._deadline = math.inf
+        self.deadline = math.inf
         self._cancel: Callable[[], None] | None = None
 
     def now(self) -> float:
@@ -23,16 +23,16 @@ class Alarm:
         self._epoch += max(0.0, time - self.now())
 
     def set(self, deadline: float) -> None:
-        if deadline < self._deadline:
+        if deadline < self.deadline:
             self.clear()
-            self._deadline = deadline
+            self.deadline = deadline
             self._cancel = self._backend.call_at(deadline - self._epoch, self._fire)
 
     def clear(self) -> None:
         if self._cancel:
             self._cancel()
-        self._deadline, self._cancel = math.inf, None
+        self.deadline, self._cancel = math.inf, None
 
     def _fire(self) -> None:
-        now, self._deadline, self._cancel = max(self.now(), self._deadline), math.inf, None
+        now, self.deadline, self._cancel = max(self.now(), self.deadline), math.inf, None
         self._ring(now)

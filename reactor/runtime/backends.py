@@ -28,6 +28,7 @@ class Backend(Protocol):
 
     def time(self) -> float: ...
     def latch(self) -> Latch: ...
+    def yield_once(self) -> Awaitable[None]: ...
     def spawn(self, body: Body, name: str, context: Context) -> object: ...
     def call_at(self, when: float, function: Callable[[], None]) -> Callable[[], None]: ...
     def call_from_any_thread(self, function: Callable[[], None]) -> None: ...
@@ -61,6 +62,9 @@ class _Asyncio:
     def latch(self) -> Latch:
         return _Future(loop=self._loop)
 
+    def yield_once(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
     def spawn(self, body: Body, name: str, context: Context) -> object:
         return self._loop.create_task(body(), name=name, context=context.copy())
 
@@ -87,6 +91,9 @@ class _Trio:
 
     def latch(self) -> Latch:
         return self._trio.Event()
+
+    def yield_once(self) -> Awaitable[None]:
+        return self._trio.lowlevel.checkpoint()
 
     def spawn(self, body: Body, name: str, context: Context) -> object:
         async def shielded() -> None:

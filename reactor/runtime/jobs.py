@@ -66,7 +66,7 @@ class Jobs:
         if self._fired:
             self._fired.intersection_update(plan.timers)
         for token, timer in plan.timers.items():
-            if token not in self._fired:
+            if timer.deadline < loop.alarm.deadline and token not in self._fired:
                 loop.alarm.set(timer.deadline)
 
     def work_of(self, token: str) -> Work:

@@ -6,7 +6,6 @@
 4. User events.
 """
 
-from collections import deque
 from contextvars import Context
 from typing import Any, Literal
 
@@ -54,10 +53,10 @@ class Mailbox:
     __slots__ = ("holds", "overtaking", "raised", "urgent", "user")
 
     def __init__(self) -> None:
-        # An empty deque takes ten times the memory of a list, and the first two queues stay short.
+        # Lists, since an empty deque takes ten times the memory and the queues are bounded.
         self.raised: list[Letter] = []
         self.urgent: list[Letter] = []
-        self.user: deque[Letter] = deque()
+        self.user: list[Letter] = []
         self.holds = 0  # Letters waiting that bar new work from starting.
         self.overtaking = False  # A hook was cut short: what cut it goes ahead of a due event.
 
@@ -80,7 +79,7 @@ class Mailbox:
         elif self.urgent:
             letter = self.urgent.pop(0)
         else:
-            return self.user.popleft() if self.user else None
+            return self.user.pop(0) if self.user else None
         self.holds -= letter.stops or letter.origin == "interrupt"
         return letter
 
@@ -97,5 +96,5 @@ class Mailbox:
 
     def drain(self) -> list[Letter]:
         letters = [*self.raised, *self.urgent, *self.user]
-        self.raised, self.urgent, self.user, self.holds = [], [], deque(), 0
+        self.raised, self.urgent, self.user, self.holds = [], [], [], 0
         return letters

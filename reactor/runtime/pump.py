@@ -89,14 +89,18 @@ class Pump:
             while self._task is task and not loop.closed:
                 due = loop.snapshot.plan.due and loop.driver.due(loop.snapshot)
                 letter = self.in_hand = loop.mailbox.take(due)
-                if letter is None:
-                    handled, self._asleep = 0, loop.backend.latch()
+                if letter:
+                    _handling.set(letter)
+                    await self._deliver(letter, task)
+                    if (handled := handled + 1) < EVENTS_BETWEEN_YIELDS:
+                        continue
+                # Work that has just been started may end at once, and then sleeping would cost a wake-up.
+                if letter or (handled and loop.jobs.tasks):
+                    await loop.backend.yield_once()
+                else:
+                    self._asleep = loop.backend.latch()
                     await self._asleep.wait()
-                    continue
-                _handling.set(letter)
-                await self._deliver(letter, task)
-                if (handled := handled + 1) % EVENTS_BETWEEN_YIELDS == 0:
-                    await anyio.lowlevel.checkpoint()
+                handled = 0
         except Exception as error:  # Without a pump, every sender would wait for ever.
             loop.fail(error)
 

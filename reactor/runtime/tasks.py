@@ -63,7 +63,7 @@ class Task:
     def __init__(self, crew: "Crew", token: str, body: Callable[["Task"], Awaitable[None]], context: Context):
         self.token, self._crew, self._body = token, crew, body
         self.cancelled = self.done = False
-        self._outer, self._inner = anyio.CancelScope(), anyio.CancelScope()
+        self._outer, self._inner = crew.new_scope(), crew.new_scope()
         self._native = crew.backend.spawn(self._run, f"reactor {token}", context)
 
     def cancel(self) -> None:
@@ -101,6 +101,7 @@ class Crew:
     def __init__(self, backend: Backend, grace: float | None) -> None:
         self.backend = backend
         self.grace = math.inf if grace is None else grace
+        self.new_scope = type(anyio.CancelScope())  # Finding the backend costs more than making a scope.
         self.tasks: dict[Task, None] = {}
         self._waiters: list[Latch] = []
 

@@ -28,8 +28,8 @@ PACKAGES = [
     "msgspec",
 ]
 COLUMNS = {
-    "µs a tool round": ("rounds", 100, ["bare", "tasks", "reactor", "reactor-journal", *PEER_AGENTS]),
-    "µs an event": ("events", 20_000, ["bare", "queue", "reactor", "reactor-awaiting", *PEER_MACHINES]),
+    "μs a tool round": ("rounds", 100, ["bare", "tasks", "reactor", "reactor-journal", *PEER_AGENTS]),
+    "μs an event": ("events", 20_000, ["bare", "queue", "reactor", "reactor-awaiting", *PEER_MACHINES]),
     "KB a live session": ("sessions", 1000, ["tasks", "reactor", *PEER_AGENTS]),
     "ms to import": ("imports", 3, ["base", "reactor", "burr", "langgraph", "openai-agents", "pydantic-ai"]),
 }
@@ -110,8 +110,8 @@ def main():
     page = ROOT / "docs" / "performance.md"
     head, start, rest = page.read_text(encoding="utf-8").partition("<!-- measured -->\n")
     page.write_text(f"{head}{start}\n{text}\n\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")
-    work, n, names = COLUMNS["µs a tool round"]
-    chart = bar_chart("µs a tool round (less is better)", {name: best[work, name, n] for name in names[1:]})
+    work, n, names = COLUMNS["μs a tool round"]
+    chart = bar_chart("μs a tool round (less is better)", {name: best[work, name, n] for name in names[1:]})
     (ROOT / "docs" / "images" / "rounds.svg").write_text(chart, encoding="utf-8")
 
 

@@ -71,7 +71,11 @@ async def rounds(peer: str, n: int) -> dict[str, Any]:
 async def sessions(peer: str, n: int) -> dict[str, Any]:
     def rss_kb() -> int:
         gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") // 1024
+        return (
+            int(Path("/proc/self/statm").read_text(encoding="utf-8").split()[1])
+            * os.sysconf("SC_PAGESIZE")
+            // 1024
+        )
 
     async def add(a: int, b: int) -> int:
         """Add two integers."""
@@ -100,7 +104,7 @@ async def imports(peer: str, n: int) -> dict[str, Any]:
 
 
 async def round_at(peer: str, n: int) -> dict[str, Any]:
-    """The 400 rounds up to round n of a 10,000-round turn, so that a cost that grows cannot hide in a mean."""
+    """The 400 rounds up to round n of a 10,000-round turn, so that growth cannot hide in a mean."""
     marks = {}
 
     async def add(a: int, b: int) -> int:
@@ -125,7 +129,8 @@ async def journal_size(peer: str, n: int) -> dict[str, Any]:
 
     agent = Agent(ScriptedModel(ToolCall(name="tick"), repeat=True), tools=[tick], limits=Limits(max_steps=n))
     with tempfile.TemporaryDirectory() as folder:
-        assert (await agent.run("0", journal=(path := Path(folder, "journal")))).steps == n
+        path = Path(folder, "journal")
+        assert (await agent.run("0", journal=path)).steps == n
         return {"unit": "bytes/round", "samples": [path.stat().st_size / n]}
 
 
