@@ -1,0 +1,84 @@
+"""`Rule`: which calls a permission is about. Doubt counts against the call, whichever list the rule is in."""
+
+import posixpath
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from reactor import BuildError, ToolCall
+
+_OPERATOR = re.compile(r"[;&|<>`()\n\r]|\$\{?")
+_PARENT_FOLDER = re.compile(r"(?<![\w.])\.\.(?![\w.])")
+
+
+class Rule:
+    """Calls of a tool whose arguments all fit: `Rule("shell", command="git status*")`.
+
+    Args:
+        tool: A tool's name, which may hold the wildcards `*`, `?` and `[...]`.
+        arguments: For each, text with those wildcards; a compiled regular expression, which must match
+            the whole value; a function from the value to true or false; or a value to equal.
+    """
+
+    def __init__(self, tool: str, /, **arguments: Any) -> None:
+        if not (isinstance(tool, str) and tool):
+            raise BuildError(f"a permission rule is a tool's name or a Rule, not {tool!r}")
+        for name, pattern in arguments.items():
+            if not (isinstance(pattern, str | re.Pattern | int | float | None) or callable(pattern)):
+                kinds = "text, a compiled pattern, a function or a plain value"
+                raise BuildError(f"rule for {tool}: {name} is {kinds}; for alternatives, write several rules")
+        self.tool, self.arguments = tool, arguments
+
+    def __str__(self) -> str:
+        shown = ", ".join(f"{name}={_shown(pattern)}" for name, pattern in self.arguments.items())
+        return f"{self.tool}({shown})" if shown else self.tool
+
+    def __repr__(self) -> str:
+        return f"<Rule {self}>"
+
+
+def covers(rule: Rule, call: ToolCall, *, surely: bool) -> bool:
+    """Whether the rule is `surely` about this call, as an allow rule must be, or else whether it may be."""
+    return fnmatchcase(call.name, rule.tool) and all(
+        name in call.arguments and _fits(call.arguments[name], pattern, surely)
+        for name, pattern in rule.arguments.items()
+    )
+
+
+def _fits(value: Any, pattern: Any, surely: bool) -> bool:
+    if callable(pattern):
+        return bool(pattern(value))
+    if isinstance(value, list):
+        fits = (_fits(each, pattern, surely) for each in value)
+        return bool(value) and all(fits) if surely else any(fits)
+    if isinstance(pattern, re.Pattern):
+        return isinstance(value, str) and bool(pattern.fullmatch(value))
+    if isinstance(pattern, str):
+        return _surely_matches(str(value), pattern) if surely else _may_match(str(value), pattern)
+    try:  # A tool reads "true" and 1 as True, so its rule must as well.
+        return bool(msgspec.convert(value, type(pattern), strict=False) == pattern)
+    except msgspec.ValidationError:
+        return False
+
+
+def _surely_matches(text: str, pattern: str) -> bool:
+    """A wildcard never stands for a second command, or for a way out of a folder."""
+    return fnmatchcase(text, pattern) and all(
+        risky.findall(text) == risky.findall(pattern) for risky in (_OPERATOR, _PARENT_FOLDER)
+    )
+
+
+def _may_match(text: str, pattern: str) -> bool:
+    """Also tries each command of a chain, and the text as a path, in any letter case."""
+    text, pattern = text.casefold(), pattern.casefold()
+    commands = (" ".join(command.split()) for command in _OPERATOR.split(text))
+    forms = {text, posixpath.normpath(text.replace("\\", "/")), *commands}
+    return any(fnmatchcase(form, pattern) for form in forms)
+
+
+def _shown(pattern: Any) -> str:
+    if callable(pattern):
+        return str(getattr(pattern, "__name__", type(pattern).__name__))
+    return repr(pattern.pattern if isinstance(pattern, re.Pattern) else pattern)

@@ -1,0 +1,28 @@
+"""Keeps a huge tool result from filling the model's context, and the journal."""
+
+from msgspec.structs import replace
+
+from reactor import BuildError, Hook, Replace, ToolResult, after_tool
+
+SHORTEST = 200
+
+
+def trim_results(max_chars: int = 20_000, *tools: str) -> Hook:
+    """Cut the middle out of a result longer than `max_chars`, and say so in its place.
+
+    Args:
+        max_chars: The most characters that are kept, the note included.
+        tools: The tools whose results are trimmed. By default, all.
+    """
+    if not (isinstance(max_chars, int) and max_chars >= SHORTEST):
+        raise BuildError(f"trim_results: max_chars is a whole number, {SHORTEST} or more, not {max_chars!r}")
+
+    def trim_results(result: ToolResult) -> Replace | None:
+        text = result.text
+        if len(text) <= max_chars:
+            return None
+        note = f"\n[The middle of this result is left out: it had {len(text):,} characters. Ask for less.]\n"
+        half = (max_chars - len(note)) // 2
+        return Replace(replace(result, text=text[:half] + note + text[-half:]))
+
+    return after_tool(trim_results, *tools)

@@ -1,0 +1,124 @@
+import re
+
+import pytest
+
+from reactor import Agent, BuildError, ToolCall
+from reactor.testing import ScriptedModel
+from reactor_handlers.hooks import Rule, permissions
+
+
+async def shell(command: str, force: bool = False) -> str:
+    return "ran"
+
+
+async def read(path: str | list[str]) -> str:
+    return "ran"
+
+
+async def decision(policy, name, **arguments):
+    asked = []
+
+    async def approver(approval):
+        asked.append(approval)
+        return True
+
+    model = ScriptedModel(ToolCall(name=name, arguments=arguments), "done")
+    result = await Agent(model, tools=[shell, read], hooks=[policy]).run("go", approver=approver)
+    status = result.check().messages[2].status
+    return "ask" if asked else {"ok": "allow", "denied": "deny"}[status]
+
+
+async def test_deny_wins_over_ask_and_ask_over_allow():
+    policy = permissions(
+        allow="*", ask=Rule("shell", command="git *"), deny=Rule("shell", command="git push*")
+    )
+    commands = ("ls", "git log", "git push")
+    assert [await decision(policy, "shell", command=each) for each in commands] == ["allow", "ask", "deny"]
+
+
+@pytest.mark.parametrize("default", ["allow", "ask", "deny"])
+async def test_a_call_that_no_rule_covers_gets_the_default(default):
+    assert await decision(permissions(allow=["read"], default=default), "shell", command="ls") == default
+
+
+@pytest.mark.parametrize(
+    "tail", ["; touch x", " && x", " | x", " $(x)", " `x`", " > x", "\nx", " $HOME", " &x"]
+)
+async def test_a_wildcard_in_an_allow_rule_does_not_cover_a_second_command(tail):
+    policy = permissions(allow=[Rule("shell", command="git log*")])
+    assert await decision(policy, "shell", command="git log -3 main..topic") == "allow"
+    assert await decision(policy, "shell", command=f"git log{tail}") == "ask"
+
+
+async def test_an_allow_rule_may_spell_out_an_operator():
+    policy = permissions(allow=[Rule("shell", command="git log* | head")])
+    assert await decision(policy, "shell", command="git log -3 | head") == "allow"
+    assert await decision(policy, "shell", command="git log | x | head") == "ask"
+
+
+@pytest.mark.parametrize("path", ["src/../key", "src/a/..", "src/..\\key", ["src/a.py", "key"], []])
+async def test_an_allow_rule_for_a_folder_does_not_cover_what_is_outside_it(path):
+    policy = permissions(allow=[Rule("read", path="src/*")])
+    assert await decision(policy, "read", path=["src/a.py", "src/b..c"]) == "allow"
+    assert await decision(policy, "read", path=path) == "ask"
+
+
+@pytest.mark.parametrize("command", ["rm x", "ls; rm x", "ls &&  rm\tx", "echo $(rm x)", " RM x", "ls\nrm x"])
+async def test_a_deny_rule_covers_any_command_of_a_chain(command):
+    policy = permissions(deny=[Rule("shell", command="rm *")], default="allow")
+    assert await decision(policy, "shell", command=command) == "deny"
+    assert await decision(policy, "shell", command="echo rm x") == "allow"
+
+
+@pytest.mark.parametrize("path", ["keys/a", "./keys/a", "src/../keys/a", "Keys\\a", ["src/a.py", "keys/a"]])
+async def test_a_deny_rule_covers_other_spellings_of_a_path(path):
+    assert (
+        await decision(permissions(deny=Rule("read", path="keys/*"), allow="read"), "read", path=path)
+        == "deny"
+    )
+
+
+@pytest.mark.parametrize(
+    ("force", "expected"), [(True, "deny"), ("true", "deny"), (1, "deny"), (False, "allow")]
+)
+async def test_a_plain_value_is_compared_as_the_tool_will_read_it(force, expected):
+    policy = permissions(deny=[Rule("shell", force=True)], default="allow")
+    assert await decision(policy, "shell", command="ls", force=force) == expected
+
+
+@pytest.mark.parametrize("pattern", [re.compile(r"ls( -l)?"), lambda command: command.endswith("-l")])
+async def test_an_argument_is_matched_by_an_expression_or_a_function(pattern):
+    policy = permissions(allow=[Rule("shell", command=pattern)], default="deny")
+    assert await decision(policy, "shell", command="ls -l") == "allow"
+    assert await decision(policy, "shell", command="ls -l /") == "deny"
+
+
+async def test_a_rule_that_raises_denies_the_call():
+    policy = permissions(ask=[Rule("shell", command=lambda _: 1 / 0)], default="allow")
+    assert await decision(policy, "shell", command="ls") == "deny"
+
+
+def test_a_misspelt_tool_is_refused_when_the_agent_is_built():
+    with pytest.raises(BuildError, match=r"no tool 'shel'.*shell"):
+        Agent(ScriptedModel(), tools=[shell], hooks=[permissions(deny=["shel"])])
+
+
+async def test_a_misspelt_argument_fails_the_turn_before_the_model_is_asked():
+    model = ScriptedModel()
+    result = await Agent(model, tools=[shell], hooks=[permissions(deny=Rule("shell", comand="rm *"))]).run(
+        "go"
+    )
+    assert result.outcome == "failed" and "no argument 'comand'" in result.error and not model.requests
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: permissions(default="Allow"),
+        lambda: permissions(deny=[shell]),
+        lambda: Rule("read", path=["a"]),
+    ],
+)
+def test_a_malformed_policy_is_refused(build):
+    with pytest.raises(BuildError):
+        build()
