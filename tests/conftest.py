@@ -1,4 +1,5 @@
 import pytest
+import structlog
 from hypothesis import settings
 
 from reactor.testing import VirtualClock
@@ -13,3 +14,10 @@ settings.load_profile("seeded")
 async def clock():
     with VirtualClock() as clock:
         yield clock
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_logging():
+    """`capture_logs` leaves structlog configured, which would turn Reactor's log on for later tests."""
+    yield
+    structlog.reset_defaults()

@@ -28,7 +28,7 @@ async def updates_of(agent):
 async def test_a_turns_updates_come_in_order_and_results_as_they_finish():
     calls = [call("wait", "slow", seconds=2), call("wait", "quick", seconds=1)]
     updates = await updates_of(Agent(ScriptedModel(calls, "All done"), tools=[wait]))
-    kinds = [update.kind for update in updates if update.kind not in ("transition", "message")]
+    kinds = [update.kind for update in updates if update.kind not in ("transition", "message", "queue")]
     assert kinds == ["tool_call", "tool_call", "tool_result", "tool_result", "text", "text", "turn_ended"]
     assert [update.result.call_id for update in updates if update.kind == "tool_result"] == ["quick", "slow"]
     assert msgspec.json.decode(msgspec.json.encode(updates), type=list[Update]) == updates

@@ -94,8 +94,8 @@ def report(best):
         [
             table(["", *COLUMNS], [[name, *(cell(name, *c) for c in COLUMNS.values())] for name in names]),
             table(["Reactor", "measured", "target", ""], targets(best)),
-            f"Measured on CPython {platform.python_version()}, asyncio, {platform.system()}, {os.cpu_count()} "
-            f"cores ({cpu[1] if cpu else platform.machine()}), with "
+            f"Measured on CPython {platform.python_version()}, asyncio, {platform.system()}, "
+            f"{os.cpu_count()} cores ({cpu[1] if cpu else platform.machine()}), with "
             + ", ".join(f"{name} {version(name)}" for name in PACKAGES)
             + ".",
         ]

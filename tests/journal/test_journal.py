@@ -122,7 +122,7 @@ async def test_a_journal_that_an_editor_has_saved_goes_on(path, resave):
 
 
 async def test_a_path_that_cannot_be_opened_is_a_clear_error(tmp_path):
-    with pytest.raises(JournalError, match="directory|denied"):
+    with pytest.raises(JournalError, match=r"directory|denied"):
         await chatty().run("Go", journal=tmp_path)
     with pytest.raises(JournalError, match="No such file"):
         load(tmp_path / "none")

@@ -66,8 +66,8 @@ def test_the_contexts_type_flows_to_callbacks_under_mypy(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(
         "from reactor import Machine, Reactor\n"
-        "machine = Machine.builder('m', context=int).on('a', 'go', guard=lambda t: t.context.upper()).build()\n"
-        "reveal_type(Reactor(machine, context=1).context)\n",
+        "m = Machine.builder(context=int).on('a', 'go', guard=lambda t: t.context.upper()).build()\n"
+        "reveal_type(Reactor(m, context=1).context)\n",
         encoding="utf-8",
     )
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
