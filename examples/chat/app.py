@@ -1,0 +1,93 @@
+"""A chat page in FastAPI, with Stop, approvals, and reloads that lose nothing.
+
+    python examples/chat/app.py      then open http://127.0.0.1:8000
+
+The model is a stand-in, so no key is needed. Conversations are journalled in ./chats.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import secrets
+from pathlib import Path
+
+import anyio
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.staticfiles import StaticFiles
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from reactor import Agent, Ask, ModelRequest, Reply, ToolCall, before_tool
+from reactor_handlers.web import session_app
+
+STORY = (
+    "The keeper climbed the ninety steps at dusk, as she had for thirty years. She trimmed the wick, "
+    "wound the clockwork and wrote the weather in the log. Near midnight the fog came in, and far out "
+    "a ship's bell began to ring. She kept the lamp turning until morning, when the ship lay safe in "
+    "the bay. The end."
+)
+
+
+async def refund(order: str) -> str:
+    """Pay an order back."""
+    return f"Order {order} is refunded."
+
+
+@before_tool("refund")
+def ask_first(call: ToolCall) -> Ask:
+    return Ask("A refund cannot be undone.")
+
+
+async def model(request: ModelRequest) -> Reply:
+    last = request.messages[-1]
+    if last.role == "tool":
+        text = last.text if last.status == "ok" else "I have not refunded it."
+    elif "refund" in last.text.lower():
+        return Reply(tool_calls=[ToolCall(name="refund", arguments={"order": "A-17"})])
+    elif "story" in last.text.lower():
+        text = STORY
+    else:
+        text = f"You said: {last.text}"
+    for start in range(0, len(text), 4):
+        request.stream(text[start : start + 4])
+        await anyio.sleep(0.04)
+    return Reply(text)
+
+
+agent = Agent(model, tools=[refund], hooks=[ask_first])
+sessions = agent.sessions("chats")
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI):
+    async with sessions:
+        yield
+
+
+def session_of(secret: str) -> str:
+    """Each browser holds a secret, and owns the session named by its hash. Use your own log-in instead."""
+    return hashlib.sha256(secret.encode()).hexdigest()[:32]
+
+
+def is_owner(request: Request, session_id: str, action: str) -> bool:
+    return "visitor" in request.cookies and session_of(request.cookies["visitor"]) == session_id
+
+
+app = FastAPI(lifespan=lifespan)
+app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+
+
+@app.get("/me")
+def me(request: Request, response: Response) -> dict[str, str]:
+    secret = request.cookies.get("visitor") or secrets.token_urlsafe()
+    response.set_cookie("visitor", secret, httponly=True, samesite="strict")
+    return {"session": session_of(secret)}
+
+
+app.mount("/sessions", session_app(sessions, authorize=is_owner))
+app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Serve the chat page on this machine only.")
+    parser.add_argument("--port", type=int, default=8000)
+    uvicorn.run(app, host="127.0.0.1", port=parser.parse_args().port)

@@ -1,0 +1,8 @@
+"""Serves a pool of sessions over HTTP, as an ASGI app to mount in Starlette, FastAPI or any ASGI host."""
+
+from reactor_handlers.extras import needs_extra
+
+with needs_extra("web"):
+    from reactor_handlers.web.app import Action, session_app
+
+__all__ = ["Action", "session_app"]

@@ -1,0 +1,352 @@
+import asyncio
+import base64
+import contextlib
+import json
+from urllib.parse import quote
+
+import anyio
+import httpx
+import pytest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.routing import Mount
+
+from reactor import Agent, Ask, BuildError, Image, Reply, ToolCall, before_tool
+from reactor.testing import ScriptedModel
+from reactor_handlers.web import session_app
+
+JSON = {"content-type": "application/json"}
+ROUTES = [
+    ("POST", "messages", "send"),
+    ("GET", "updates", "read"),
+    ("POST", "interrupt", "interrupt"),
+    ("POST", "approvals", "approve"),
+    ("GET", "history", "read"),
+]
+
+
+class Slow:
+    """A model that streams half of its reply, and the rest once it is let go."""
+
+    def __init__(self):
+        self.halfway, self.go = anyio.Event(), anyio.Event()
+
+    async def __call__(self, request):
+        request.stream("One ")
+        self.halfway.set()
+        await self.go.wait()
+        request.stream("two.")
+        return Reply("One two.")
+
+
+def pay(amount: int) -> str:
+    return f"paid {amount}"
+
+
+def look() -> str:
+    return "looked"
+
+
+ASKS = {"tools": [pay, look], "hooks": [before_tool("pay")(lambda call: Ask("money"))]}
+PAY = ToolCall("c1", "pay", {"amount": 3})
+
+
+@pytest.fixture
+def serve(tmp_path):
+    @contextlib.asynccontextmanager
+    async def serve(agent, authorize=lambda request, id, action: id.startswith("ann"), **options):
+        async with agent.sessions(tmp_path) as sessions:
+            app = Starlette(routes=[Mount("/s", session_app(sessions, authorize=authorize, **options))])
+            async with httpx.AsyncClient(
+                transport=httpx.ASGITransport(app), base_url="http://app/s"
+            ) as client:
+                client.app, client.sessions = app, sessions
+                yield client
+
+    return serve
+
+
+async def read(client, until, last_id=None, query=""):
+    """A stream's updates as far as one of this kind. httpx's transport would wait for the stream's end."""
+    updates, enough = [], asyncio.Event()
+
+    async def receive():
+        await enough.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        fields = dict(line.split(": ", 1) for line in message.get("body", b"").decode().split("\r\n") if line)
+        if "data" in fields and not enough.is_set():
+            updates.append(json.loads(fields["data"]))
+            assert fields["id"] == updates[-1]["cursor"]
+            if updates[-1]["kind"] == until:
+                enough.set()
+
+    headers = [(b"last-event-id", last_id.encode())] if last_id else []
+    scope = {"type": "http", "method": "GET", "path": "/s/ann/updates", "headers": headers}
+    with anyio.fail_after(20):
+        await client.app({**scope, "query_string": query.encode()}, receive, send)
+    return updates
+
+
+async def history(client, id="ann"):
+    return (await client.get(f"/{id}/history")).json()
+
+
+async def start(client, text="Hi"):
+    """Send a message, and return the cursor from before it."""
+    cursor = (await history(client))["cursor"]
+    assert (await client.post("/ann/messages", json={"text": text})).status_code == 202
+    return cursor
+
+
+async def texts_when_idle(client, id="ann"):
+    async with client.sessions.open(id) as session:
+        await session.wait_until_idle()
+    return [message.get("text") for message in (await history(client, quote(id, safe="")))["messages"]]
+
+
+async def test_a_turn_outlives_the_request_that_began_it(serve):
+    async with serve(Agent(model := Slow())) as client:
+        response = await client.post("/ann/messages", json={"text": "Hi"})
+        assert (response.status_code, response.json()) == (202, {"turn": 1})
+        model.go.set()
+        assert await texts_when_idle(client) == ["Hi", "One two."]
+
+
+async def test_a_stream_goes_on_from_the_last_event_id_with_nothing_lost_or_repeated(serve):
+    async with serve(Agent(model := Slow())) as client:
+        began = await start(client)
+        first = await read(client, "text", query=f"after={began}")
+        model.go.set()
+        rest = await read(client, "turn_ended", first[-1]["cursor"], query=f"after={began}")
+        assert [update["text"] for update in first + rest if update["kind"] == "text"] == ["One ", "two."]
+        assert first + rest == await read(client, "turn_ended", began)
+
+
+@pytest.mark.parametrize("last_id", [None, "from-another-process", "\N{SUPERSCRIPT TWO}-1-1"])
+async def test_a_stream_with_no_good_cursor_begins_with_all_that_is_under_way(serve, last_id):
+    async with serve(Agent(model := Slow())) as client:
+        await start(client)
+        await model.halfway.wait()
+        await start(client, "And then?")
+        [reset] = await read(client, "reset", last_id)
+        model.go.set()
+    assert (reset["state"], reset["text"]) == ("THINKING", "One ")
+    assert [each["text"] for each in reset["messages"] + reset["queued"]] == ["Hi", "And then?"]
+
+
+async def test_history_holds_a_result_that_finished_while_its_sibling_waits(serve):
+    async with serve(Agent(ScriptedModel(Reply(tool_calls=[PAY, ToolCall("c2", "look")])), **ASKS)) as client:
+        began = await start(client)
+        await read(client, "tool_result", began)
+        await read(client, "approval", began)
+        now = await history(client)
+    assert [result["text"] for result in now["results"]] == ["looked"]
+    assert [approval["id"] for approval in now["approvals"]] == ["c1"]
+
+
+@pytest.mark.parametrize(("body", "kept"), [(b"", "One "), (b'{"delivered": 2}', "On")])
+async def test_an_interrupt_keeps_what_was_streamed_or_delivered(serve, body, kept):
+    async with serve(Agent(model := Slow())) as client:
+        began = await start(client)
+        await model.halfway.wait()
+        assert (await client.post("/ann/interrupt", content=body, headers=JSON)).status_code == 202
+        assert (await read(client, "turn_ended", began))[-1]["outcome"] == "interrupted"
+        assert await texts_when_idle(client) == ["Hi", kept]
+
+
+@pytest.mark.parametrize(
+    ("answer", "result"),
+    [({"approve": True}, "paid 3"), ({"approve": False, "reason": "Too dear"}, "Too dear")],
+)
+async def test_an_approval_is_answered_once(serve, answer, result):
+    async with serve(Agent(ScriptedModel(PAY, "Done."), **ASKS)) as client:
+        await read(client, "approval", await start(client))
+        statuses = [
+            (await client.post("/ann/approvals", json={"id": "c1", **answer})).status_code for _ in "12"
+        ]
+        assert statuses == [200, 404]
+        assert result in (await texts_when_idle(client))[2]
+
+
+async def test_a_message_sent_again_with_its_id_is_the_same_turn(serve):
+    async with serve(Agent(ScriptedModel("Hello."))) as client:
+        for _ in "12":
+            assert (await client.post("/ann/messages", json={"text": "Hi", "id": "m"})).json() == {"turn": 1}
+        assert await texts_when_idle(client) == ["Hi", "Hello."]
+
+
+async def test_an_image_reaches_the_model(serve):
+    async with serve(Agent(model := ScriptedModel("A cat."))) as client:
+        image = {"data": base64.b64encode(b"GIF89a").decode(), "media_type": "image/gif"}
+        await client.post("/ann/messages", json={"text": "", "images": [image]})
+        await texts_when_idle(client)
+    assert model.requests[0].messages[0].images == (Image(b"GIF89a", "image/gif"),)
+
+
+async def test_text_cannot_forge_an_event(serve):
+    text = 'a\r\n\r\nid: 9\ndata: {"kind":"turn_ended"}\n\n\u2028b'
+    async with serve(Agent(ScriptedModel(text))) as client:
+        updates = await read(client, "turn_ended", await start(client))
+    assert "".join(update["text"] for update in updates if update["kind"] == "text") == text
+
+
+async def test_a_providers_opaque_blocks_stay_on_the_server(serve):
+    async with serve(Agent(ScriptedModel(Reply("Hello.", blocks=({"thinking": "private"},))))) as client:
+        sent = json.dumps([await read(client, "turn_ended", await start(client)), await history(client)])
+    assert "Hello." in sent and "private" not in sent
+
+
+@pytest.mark.parametrize(("method", "route", "action"), ROUTES)
+async def test_another_users_session_is_refused_and_never_opened(serve, tmp_path, method, route, action):
+    asked = []
+
+    async def authorize(request, id, action):
+        asked.append((request.headers["user"], id, action))
+        return request.headers["user"] == id
+
+    async with serve(Agent(ScriptedModel()), authorize) as client:
+        before = list(tmp_path.rglob("*"))
+        response = await client.request(method, f"/bob/{route}", json={"text": "Hi"}, headers={"user": "ann"})
+        assert (response.status_code, asked) == (403, [("ann", "bob", action)])
+        assert list(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("answer", [None, "no", 1, object()])
+async def test_only_true_lets_a_request_in(serve, answer):
+    async with serve(Agent(ScriptedModel()), lambda *_: answer) as client:
+        assert (await client.get("/ann/history")).status_code == 403
+
+
+async def test_authorize_can_choose_its_own_refusal(serve):
+    def authorize(*_):
+        raise HTTPException(401, "log in", {"WWW-Authenticate": "Bearer"})
+
+    async with serve(Agent(ScriptedModel()), authorize) as client:
+        response = await client.get("/ann/history")
+    assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+
+
+def test_there_is_no_open_default_and_no_lifted_limit(tmp_path):
+    sessions = Agent(ScriptedModel()).sessions(tmp_path)
+    with pytest.raises(TypeError, match="authorize"):
+        session_app(sessions)
+    with pytest.raises(BuildError, match="no open default"):
+        session_app(sessions, authorize=None)
+    with pytest.raises(BuildError, match="max_body"):
+        session_app(sessions, authorize=bool, max_body=None)
+
+
+async def test_a_body_at_the_limit_is_accepted_and_one_byte_more_is_not(serve):
+    async with serve(Agent(ScriptedModel("Hello.")), max_body=20) as client:
+        for size, status in [(21, 413), (20, 202)]:
+            response = await client.post("/ann/messages", content=b'{"text":"Hi"}'.ljust(size), headers=JSON)
+            assert response.status_code == status
+
+
+@pytest.mark.parametrize(("headers", "chunks"), [({}, 11), ({"content-length": "9" * 5000}, 0)])
+async def test_a_large_body_is_refused_without_being_read_to_its_end(serve, headers, chunks):
+    taken = []
+
+    async def endless():
+        while True:
+            taken.append(1)
+            yield b" " * 100
+
+    async with serve(Agent(ScriptedModel()), max_body=1000) as client:
+        response = await client.post("/ann/messages", content=endless(), headers=JSON | headers)
+    assert (response.status_code, len(taken)) == (413, chunks)
+
+
+async def test_a_burst_of_messages_cannot_overfill_the_queue_or_block_stop(serve):
+    async with serve(Agent(model := Slow()), max_queued=3) as client:
+        await start(client)
+        await model.halfway.wait()
+        burst = await asyncio.gather(*(client.post("/ann/messages", json={"text": "x"}) for _ in range(10)))
+        accepted = [response.status_code for response in burst].count(202)
+        assert {response.status_code for response in burst} == {202, 429}
+        assert len((await history(client))["queued"]) == accepted == 3
+        assert (await client.post("/ann2/messages", json={"text": "Hi"})).status_code == 202
+        assert (await client.post("/ann/interrupt", json={})).status_code == 202
+        await texts_when_idle(client)
+        model.go.set()
+        await start(client)
+
+
+async def test_reject_is_a_conflict_while_a_turn_runs(serve):
+    async with serve(Agent(model := Slow())) as client:
+        await start(client)
+        response = await client.post("/ann/messages", json={"text": "Now", "when_busy": "reject"})
+        model.go.set()
+    assert response.status_code == 409
+
+
+@pytest.mark.parametrize("kind", ["text/plain", "application/x-www-form-urlencoded", ""])
+async def test_a_post_that_another_sites_form_could_make_is_refused(serve, kind):
+    async with serve(Agent(ScriptedModel())) as client:
+        response = await client.post("/ann/interrupt", content=b"{}", headers={"content-type": kind})
+    assert response.status_code == 415
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("messages", b"", "missing required field `text`"),
+        ("messages", b'{"text": " "}', "needs text or an image"),
+        ("messages", b'{"text": 3}', "$.text"),
+        ("messages", b'{"text": "Hi"', "truncated"),
+        ("messages", b'{"text": "\xff"}', "UTF-8"),
+        ("messages", b'{"text": "\\ud800 and more"}', "malformed"),
+        ("messages", b'{"text": "Hi", "source": "ci"}', "unknown field `source`"),
+        ("messages", b'{"text": "Hi", "when_busy": "later"}', "$.when_busy"),
+        ("messages", b'{"text": "Hi", "images": [{"url": "x"}]}', "unknown field `url`"),
+        ("messages", b'{"text": ' + b"[" * 100_000, "$.text"),
+        ("interrupt", b'{"delivered": -1}', "$.delivered"),
+        ("approvals", b'{"id": "c1"}', "missing required field `approve`"),
+        ("approvals", b'{"id": "c1", "approve": "false"}', "$.approve"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_bad_body_is_told_why(serve, route, body, cause):
+    async with serve(Agent(ScriptedModel())) as client:
+        response = await client.post(f"/ann/{route}", content=body, headers=JSON)
+    assert response.status_code == 400 and cause in response.json()["error"]
+
+
+async def test_a_body_as_windows_saves_it_reads_like_a_clean_one(serve):
+    async with serve(Agent(ScriptedModel("Hello."))) as client:
+        headers = {"content-type": "Application/JSON; charset=UTF-8"}
+        await client.post("/ann/messages", content=b'\xef\xbb\xbf{"text": "Hi"}\r\n', headers=headers)
+        assert await texts_when_idle(client) == ["Hi", "Hello."]
+
+
+@pytest.mark.parametrize("id", ["ann/../bob", "ann/history", "ann å?#%", "ann'; --"])
+async def test_a_session_id_is_only_a_name(serve, id):
+    async with serve(Agent(ScriptedModel("Hello."))) as client:
+        await client.post(f"/{quote(id, safe='')}/messages", json={"text": "Hi"})
+        assert await texts_when_idle(client, id) == ["Hi", "Hello."]
+
+
+async def test_an_id_that_the_pool_refuses_is_a_bad_request(serve):
+    async with serve(Agent(ScriptedModel()), lambda *_: True) as client:
+        assert (await client.get("http://app/s//history")).status_code == 400
+
+
+async def test_a_damaged_journal_is_unavailable_and_its_path_is_not_told(serve, tmp_path):
+    async with serve(Agent(ScriptedModel("Hello."))) as client:
+        await start(client)
+        await texts_when_idle(client)
+    [journal] = tmp_path.rglob("*.jsonl")
+    journal.write_bytes(journal.read_bytes().replace(b'"seq":1,', b"damage"))
+    async with serve(Agent(ScriptedModel())) as client:
+        response = await client.get("/ann/updates")
+        assert (response.status_code, response.json()) == (503, {"error": "the session is not available"})
+        assert (await client.get("/ann2/history")).status_code == 200
+
+
+async def test_a_closed_pool_is_unavailable(serve):
+    async with serve(Agent(ScriptedModel())) as closed:
+        pass
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(closed.app)) as client:
+        assert (await client.get("http://app/s/ann/history")).status_code == 503

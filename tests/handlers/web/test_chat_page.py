@@ -1,0 +1,160 @@
+"""The chat example, as its own process, in a real browser."""
+
+import runpy
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser import browser, page  # noqa: F401
+from tests.samples import ROOT
+
+# ruff: noqa: F811
+EXAMPLE = ROOT / "examples" / "chat" / "app.py"
+
+
+class Server:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        with (self.folder / "server.log").open("ab") as log:
+            command = [sys.executable, EXAMPLE, "--port", str(self.port)]
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        while self.process.poll() is None:
+            try:
+                return socket.create_connection(("127.0.0.1", self.port)).close()
+            except OSError:
+                time.sleep(0.05)
+        pytest.fail(self.log)
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return (self.folder / "server.log").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("chat"))
+    server.start()
+    yield server
+    server.stop()
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("import"))
+        return runpy.run_path(str(EXAMPLE))["STORY"]
+
+
+@pytest.fixture
+def chat(page, server):
+    page.goto(server.url)
+    expect(page.locator("#state")).to_have_text("IDLE")
+    return page
+
+
+def say(chat, text):
+    chat.fill("#text", text)
+    chat.press("#text", "Enter")
+
+
+def messages(chat):
+    return chat.locator("#messages > div")
+
+
+def begin_story(chat):
+    say(chat, "A story")
+    expect(chat.locator("#streaming")).to_contain_text("The keeper")
+
+
+def test_a_reload_in_mid_stream_loses_neither_text_nor_a_queued_message(chat, story):
+    begin_story(chat)
+    say(chat, "Thanks")
+    expect(chat.locator("#queued")).to_have_text("Thanks")
+    chat.reload()
+    expect(chat.locator("#queued")).to_have_text("Thanks")
+    shown = chat.text_content("#streaming")
+    assert shown.startswith("The keeper") and story.startswith(shown) and shown != story
+    expect(messages(chat)).to_have_text(["A story", story, "Thanks", "You said: Thanks"])
+    expect(chat.locator("#queued")).to_be_empty()
+
+
+def test_stop_keeps_the_text_so_far_and_the_chat_goes_on(chat, story):
+    begin_story(chat)
+    chat.click("#stop")
+    kept = chat.text_content(".partial")
+    assert kept.startswith("The keeper") and story.startswith(kept) and kept != story
+    expect(chat.locator("#stop")).to_be_disabled()
+    say(chat, "Enough")
+    expect(messages(chat)).to_have_text(["A story", kept, "Enough", "You said: Enough"])
+
+
+@pytest.mark.parametrize(
+    ("button", "answer"), [("Approve", "Order A-17 is refunded."), ("Deny", "I have not refunded it.")]
+)
+def test_an_approval_waits_through_a_reload(chat, button, answer):
+    say(chat, "A refund, please")
+    expect(chat.locator(".approval")).to_contain_text('refund({"order":"A-17"})')
+    chat.reload()
+    chat.get_by_role("button", name=button).click()
+    expect(chat.locator("#messages .assistant")).to_have_text(answer)
+    expect(chat.locator(".approval")).to_have_count(0)
+
+
+def test_markup_stays_text(chat):
+    text = '<img src=x onerror="alert(1)"><script>alert(2)</script>'
+    say(chat, text)
+    expect(messages(chat)).to_have_text([text, f"You said: {text}"])
+    expect(chat.locator("main img, main script")).to_have_count(0)
+
+
+def test_the_page_catches_up_by_itself_after_a_restart_in_mid_stream(chat, server, story):
+    begin_story(chat)
+    server.stop()
+    server.start()
+    expect(messages(chat)).to_have_text(["A story", story])
+    expect(chat.locator("#streaming")).to_be_empty()
+    chat.faults[:] = [fault for fault in chat.faults if "net::ERR_" not in fault]
+
+
+def test_a_message_that_is_too_large_is_refused_and_stays_in_the_box(chat):
+    chat.evaluate("""() => {
+        const box = document.querySelector("#text");
+        box.hidden = true;  // Laying out this much text is slow.
+        box.value = "x".repeat(1_000_001);
+        box.form.requestSubmit();
+    }""")
+    expect(chat.locator("#notice")).to_contain_text("larger than 1000000 bytes")
+    assert len(chat.input_value("#text")) == 1_000_001
+    assert "413" in chat.faults.pop()
+
+
+def test_one_visitor_cannot_touch_anothers_session(server):
+    with httpx.Client(base_url=server.url, trust_env=False) as ann:
+        path = f"/sessions/{ann.get('/me').json()['session']}"
+        assert ann.get(f"{path}/history").status_code == 200
+    with httpx.Client(base_url=server.url, trust_env=False) as bob:
+        assert bob.get(f"{path}/history").status_code == 403
+        bob.get("/me")
+        assert bob.get(f"{path}/updates").status_code == 403
+        assert bob.post(f"{path}/messages", json={"text": "Hi"}).status_code == 403
+
+
+def test_it_listens_on_loopback(server):
+    assert f"running on {server.url}" in server.log
