@@ -1,0 +1,93 @@
+"""The pytest plugin. pytest loads it for every suite, so it imports nothing more until a test asks."""
+
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from reactor_handlers.pytest_plugin import loops
+
+if TYPE_CHECKING:
+    from reactor.testing import VirtualClock, Watch
+
+__all__: list[str] = []
+
+_RUNS_SHOWN = 3
+_WATCH = pytest.StashKey["Watch"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("reactor").addoption(
+        "--reactor-rows",
+        action="store_true",
+        help="report which rows of each transition table the tests took",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "virtual_time: run this async test on Reactor's virtual clock")
+    config.pluginmanager.register(loops.fixtures(sys.modules.get("pytest_asyncio")), "reactor-loops")
+    if config.getoption("reactor_rows"):
+        from reactor_handlers.pytest_plugin.rows import RowCoverage
+
+        config.pluginmanager.register(RowCoverage(), "reactor-rows")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    names: list[str] = getattr(item, "fixturenames", [])
+    if "virtual_time" in names or item.get_closest_marker("virtual_time"):
+        # The clock comes before the test's other fixtures and goes after them, so that they run on it too.
+        names[:] = ["_reactor_clock", *(name for name in names if name != "_reactor_clock")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Any:
+    report: pytest.TestReport = yield
+    if report.failed and _WATCH in item.stash:
+        from reactor import ReactorError
+        from reactor.testing import timeline
+
+        for lines in item.stash[_WATCH].journals():
+            try:
+                report.sections.append(("Reactor timeline", str(timeline(lines))))
+            except ReactorError as error:
+                report.sections.append(("Reactor timeline", f"It cannot be drawn: {error}"))
+    if report.when == "teardown" and _WATCH in item.stash:
+        del item.stash[_WATCH]
+    return report
+
+
+@pytest.fixture
+def _reactor_watch(request: pytest.FixtureRequest) -> Iterator[None]:
+    from reactor.testing import Watch
+
+    with Watch(keep=_RUNS_SHOWN) as request.node.stash[_WATCH]:
+        yield
+
+
+@pytest.fixture
+def _reactor_clock(request: pytest.FixtureRequest, _reactor_watch: None) -> "VirtualClock":
+    from reactor.testing import VirtualClock
+
+    request.node.stash[loops.CLOCK] = clock = VirtualClock()
+    if inspect.iscoroutinefunction(request.function):
+        loops.holder_for(request)
+    return clock
+
+
+@pytest.fixture
+def virtual_time(_reactor_clock: "VirtualClock") -> "VirtualClock":
+    """The `VirtualClock` that an async test and its fixtures run on. A sync test calls its `run(main)`."""
+    return _reactor_clock
+
+
+@pytest.fixture
+def hold(
+    request: pytest.FixtureRequest, _reactor_watch: None
+) -> Callable[[AbstractAsyncContextManager[Any]], Awaitable[Any]]:
+    """`session = await hold(agent.session())` keeps it open until the test ends, even from a fixture."""
+    return loops.holder_for(request).hold
