@@ -3,6 +3,7 @@
 from reactor.agent.agent import Agent, Model
 from reactor.agent.context import ModelRequest, RunContext
 from reactor.agent.hooks import after_model, after_tool, around_turn, before_model, before_tool
+from reactor.agent.marks import ModelStep, ToolUse, TrackedTurn
 from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.conversation import Conversation, Outcome
 from reactor.agent.pure.events import Approval, Summary
@@ -11,6 +12,7 @@ from reactor.agent.result import Result
 from reactor.agent.saved import Recording, Saved, load
 from reactor.agent.session import Session
 from reactor.agent.tools import Tool, tool
+from reactor.agent.track import Tracker, track
 from reactor.agent.turn import Turn
 from reactor.agent.updates import (
     ApprovalNeeded,
@@ -91,6 +93,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelRequest",
+    "ModelStep",
     "Outcome",
     "QueueChanged",
     "Reactor",
@@ -117,6 +120,9 @@ __all__ = [
     "ToolError",
     "ToolFinished",
     "ToolResult",
+    "ToolUse",
+    "TrackedTurn",
+    "Tracker",
     "Transition",
     "Transitioned",
     "Turn",
@@ -137,4 +143,5 @@ __all__ = [
     "load",
     "run_state_machine",
     "tool",
+    "track",
 ]

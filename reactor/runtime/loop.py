@@ -10,7 +10,7 @@ import functools
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 import anyio
 
@@ -39,6 +39,9 @@ Make = Callable[[Snapshot[Any], Event, float], Step[Any]]
 
 class Loop(Generic[C]):
     snapshot: Snapshot[C]
+    # For the pytest plugin alone. Given each loop as it opens, with its context and its journal's lines
+    # so far, it returns what to tell of each step, the first included.
+    watch: ClassVar[Callable[["Loop[Any]", Any, Sequence[bytes]], Callable[[Step[Any]], None]] | None] = None
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class Loop(Generic[C]):
         self.host_context, self._thread = contextvars.copy_context(), threading.get_ident()
         self._block = anyio.CancelScope()
         lines = await self._writer.open() if self._writer else ()
+        self._watcher = Loop.watch(self, context, lines) if Loop.watch else None
         error: BaseException | None = None
         async with self.backend.hosting():
             try:
@@ -108,6 +112,8 @@ class Loop(Generic[C]):
         if self._writer:
             await self._writer.append(0, header_of(self.machine, self.id, raw, first))
         self._stand_at(first.snapshot)
+        if self._watcher:
+            self._watcher(first)
         self.jobs.pending += first.start
         await self.pump.enter(first)
 
@@ -267,6 +273,8 @@ class Loop(Generic[C]):
                 writer.lock.release()
         self.jobs.pending += taken.start
         self.driver.committed(before, taken, letter)
+        if self._watcher:
+            self._watcher(taken)
         if self.log:
             log_step(self.log, before.state, taken, self.driver.ids(before, taken), self._log_data)
         return taken
