@@ -1,0 +1,1 @@
+"""The scenes of `reactor demo`. Not a public module."""
