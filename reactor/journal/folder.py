@@ -94,6 +94,7 @@ class _SharingJournal(FileJournal):
         super().__init__(path, fsync=store._fsync)
         self._store, self._id = store, id  # A child's has no id.
         self._parked = self._marked = False
+        self._length = 0  # Of the file, when it was parked.
 
     async def open(self) -> Sequence[bytes]:
         try:
