@@ -1,0 +1,252 @@
+"""The contract that every store keeps: one short check for each clause."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import anyio
+
+from reactor import Agent, Journal, JournalConflict, ModelRequest, Reply, Store, ToolCall, load
+
+Clause = Callable[[Store, Store, str], Awaitable[None]]
+CLAUSE_TIMEOUT = 60
+_clauses: list[Clause] = []
+
+
+async def check_store(make: Callable[[], Store]) -> None:
+    """Check a store against the whole contract. It leaves sessions behind, so use a scratch database.
+
+    Args:
+        make: Returns a new store over the same data at each call, as another process would have.
+
+    Raises:
+        AssertionError: Listing every clause that the store breaks.
+    """
+    broken: list[tuple[str, Exception]] = []
+    async with _entered(make()) as store, _entered(make()) as other:
+        for clause in _clauses:
+            try:
+                with anyio.fail_after(CLAUSE_TIMEOUT):
+                    await clause(store, other, secrets.token_hex(8))
+            except Exception as error:
+                broken.append((clause.__name__.replace("_", " "), error))
+    if broken:
+        lines = [f"  - {name}: {error!r:.300}" for name, error in broken]
+        raise AssertionError("\n".join(["the store breaks its contract:", *lines])) from broken[0][1]
+
+
+def _clause(check: Clause) -> Clause:
+    _clauses.append(check)
+    return check
+
+
+@contextlib.asynccontextmanager
+async def _entered(store: Store) -> AsyncIterator[Store]:
+    async with (
+        store if isinstance(store, contextlib.AbstractAsyncContextManager) else contextlib.nullcontext()
+    ):
+        yield store
+
+
+@contextlib.asynccontextmanager
+async def _writing(journal: Journal, *texts: str) -> AsyncIterator[Journal]:
+    count = len(await journal.open())
+    try:
+        for seq, text in enumerate(texts, count):
+            await journal.append(seq, _record(text))
+        yield journal
+    finally:
+        await journal.close()
+
+
+async def _write(journal: Journal, *texts: str) -> None:
+    async with _writing(journal, *texts):
+        pass
+
+
+def _record(text: str) -> bytes:
+    return json.dumps({"text": text}, ensure_ascii=False).encode()
+
+
+def _expect(found: object, wanted: object) -> None:
+    if found != wanted:
+        raise AssertionError(f"expected {wanted!r:.100}, found {found!r:.100}")
+
+
+async def _expect_records(journal: Journal, *texts: str) -> None:
+    _expect(list(await journal.read()), [_record(text) for text in texts])
+
+
+async def _is_refused(attempt: Awaitable[object]) -> bool:
+    try:
+        await attempt
+    except JournalConflict:
+        return True
+    return False
+
+
+@_clause
+async def a_new_journal_is_empty(store: Store, other: Store, id: str) -> None:
+    await _expect_records(store.journal(id))
+    _expect(id in await store.due(), False)
+
+
+@_clause
+async def records_come_back_whole_and_in_order(store: Store, other: Store, id: str) -> None:
+    texts = ["é☃😀\u2028\0", "x" * 2_000_000, *map(str, range(12))]
+    await _write(store.journal(id), *texts)
+    journal = other.journal(id)
+    records = await journal.open()
+    await journal.close()
+    _expect(list(records), [_record(text) for text in texts])
+
+
+@_clause
+async def a_record_can_be_read_while_its_writer_goes_on(store: Store, other: Store, id: str) -> None:
+    async with _writing(store.journal(id), "a") as journal:
+        await _expect_records(other.journal(id), "a")
+        await journal.append(1, _record("b"))
+        await _expect_records(other.journal(id), "a", "b")
+
+
+@_clause
+async def repeating_the_last_append_changes_nothing(store: Store, other: Store, id: str) -> None:
+    async with _writing(store.journal(id), "a", "b") as journal:
+        await journal.append(1, _record("b"))
+    async with _writing(other.journal(id)) as journal:
+        await journal.append(1, _record("b"))
+    await _expect_records(store.journal(id), "a", "b")
+
+
+@_clause
+async def only_the_next_number_is_taken(store: Store, other: Store, id: str) -> None:
+    async with _writing(store.journal(id), "a", "b") as journal:
+        _expect([await _is_refused(journal.append(seq, _record("c"))) for seq in (0, 1, 3)], [True] * 3)
+    await _expect_records(other.journal(id), "a", "b")
+
+
+@_clause
+async def of_two_writers_only_one_gets_through(store: Store, other: Store, id: str) -> None:
+    through = []
+
+    async def race(journal: Journal, text: str, opened: anyio.Event, rival: anyio.Event) -> None:
+        refused = await _is_refused(journal.open())
+        opened.set()
+        if not refused:
+            async with contextlib.AsyncExitStack() as stack:
+                stack.push_async_callback(journal.close)
+                await rival.wait()
+                if not await _is_refused(journal.append(1, _record(text))):
+                    through.append(text)
+
+    await _write(store.journal(id), "first")
+    one, two = anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(race, store.journal(id), "one", one, two)
+        group.start_soon(race, other.journal(id), "two", two, one)
+    _expect(len(through), 1)
+    await _expect_records(store.journal(id), "first", *through)
+
+
+@_clause
+async def an_id_is_only_data(store: Store, other: Store, id: str) -> None:
+    endings = [
+        "",
+        "a",
+        "A",
+        "a ",
+        "a.",
+        "/a",
+        "\\a",
+        "/../a",
+        "%2Fa",
+        "%",
+        "_",
+        "'; --",
+        "\0",
+        "é",
+        "e\u0301",
+    ]
+    ids = [id + ending for ending in (*endings, "😀" * 495 + "a", "😀" * 495 + "b")]
+    for each in ids:
+        await _write(store.journal(each), each)
+    for each in ids:
+        await _expect_records(other.journal(each), each)
+    _expect(set(ids) - set(await other.due()), set())
+
+
+@_clause
+async def each_child_has_a_journal_of_its_own(store: Store, other: Store, id: str) -> None:
+    def family(root: Journal) -> list[Journal]:
+        children = [root.child(key) for key in ("a", "A", "a/b", "", "../a", "\0")]
+        return [*children, root.child("a").child("b"), root]
+
+    for number, journal in enumerate(family(store.journal(id))):
+        await _write(journal, str(number))
+    for number, journal in enumerate(family(other.journal(id))):
+        await _expect_records(journal, str(number))
+    await _expect_records(other.journal(f"{id}x").child("a"))
+
+
+@_clause
+async def an_append_makes_its_session_due_until_it_is_settled(store: Store, other: Store, id: str) -> None:
+    later = 4_000_000_000.123456
+    async with _writing(store.journal(id), "a") as journal:
+        _expect((await other.due()).get(id), 0)
+        await store.settle(id, 0, later)
+        _expect((await other.due()).get(id), later)
+        await journal.append(1, _record("b"))
+        _expect((await other.due()).get(id), 0)
+        await store.settle(id, 1, None)
+        _expect((await other.due()).get(id), None)
+    await _write(other.journal(id), "c")
+    _expect((await store.due()).get(id), 0)
+
+
+@_clause
+async def a_late_settle_hides_no_record(store: Store, other: Store, id: str) -> None:
+    async with _writing(store.journal(id), "a", "b"):
+        await store.settle(id, 0, None)
+        await store.settle(id, 0, 4e9)
+    _expect((await other.due()).get(id), 0)
+
+
+@_clause
+async def a_child_is_never_due(store: Store, other: Store, id: str) -> None:
+    before = set(await other.due())
+    await _write(store.journal(id).child("a"), "a")
+    _expect(set(await other.due()) - before, set())
+
+
+@_clause
+async def many_journals_are_written_at_once(store: Store, other: Store, id: str) -> None:
+    async with anyio.create_task_group() as group:
+        for number in range(30):
+            group.start_soon(_write, store.journal(f"{id}-{number}"), "a", str(number))
+    for number in range(30):
+        await _expect_records(other.journal(f"{id}-{number}"), "a", str(number))
+
+
+@_clause
+async def a_suspended_turn_goes_on_without_repeating_its_tool(store: Store, other: Store, id: str) -> None:
+    started = anyio.Event()
+
+    async def pay() -> None:
+        if not started.is_set():
+            started.set()
+            await anyio.sleep_forever()
+
+    async def model(request: ModelRequest) -> Reply:
+        status = request.messages[-1].status
+        return Reply(status) if status else Reply(tool_calls=(ToolCall("c1", "pay"),))
+
+    agent: Agent[str] = Agent(model, tools=[pay])
+    with anyio.CancelScope() as deploy:
+        async with agent.session(journal=store.journal(id), id=id) as session:
+            await session.send("Pay.")
+            await started.wait()
+            deploy.cancel()
+    async with agent.session(journal=other.journal(id)):
+        pass
+    _expect([result.text for result in load(await store.journal(id).read()).results], ["unknown"])

@@ -1,0 +1,118 @@
+"""A store in one SQLite file."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+
+from reactor import JournalError
+from reactor_handlers.stores.database import Database, Place, Row
+
+T = TypeVar("T")
+BUSY_TIMEOUT, BUSY_PAUSE = 30, 0.005
+
+_TABLES = """
+CREATE TABLE IF NOT EXISTS {0}_records (
+    session TEXT NOT NULL, child TEXT NOT NULL, seq INTEGER NOT NULL,
+    writer INTEGER NOT NULL, record BLOB NOT NULL,
+    PRIMARY KEY (session, child, seq)
+);
+CREATE TABLE IF NOT EXISTS {0}_due (session TEXT PRIMARY KEY, seq INTEGER NOT NULL, due REAL NOT NULL);
+"""
+
+
+class SQLiteStore(Database):
+    """A `Store` in a SQLite database, which several processes of one machine may share.
+
+    Args:
+        path: The file. A new one can be read only by its owner.
+        prefix: What its two tables' names begin with. Give each agent its own.
+        fsync: Make each record survive a power cut, as well as the death of the process.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, prefix: str = "reactor", fsync: bool = False) -> None:
+        super().__init__(prefix)
+        self._path, self._fsync = Path(path), fsync
+        self._connection: sqlite3.Connection | None = None
+        self._one_thread = anyio.CapacityLimiter(1)  # Its own, which sync tools cannot use up.
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    async def due(self) -> Mapping[str, float]:
+        """When each unsettled session must next be opened."""
+        return await self._run(lambda db: dict(db.execute(f"SELECT session, due FROM {self._prefix}_due")))
+
+    async def settle(self, id: str, seq: int, until: float | None) -> None:
+        """Note that a session whose last record is `seq` has nothing to do until then."""
+        table = f"{self._prefix}_due"
+        change = f"DELETE FROM {table}" if until is None else f"UPDATE {table} SET due = :until"
+        values = {"id": id, "seq": seq, "until": until}
+        await self._run(lambda db: db.execute(f"{change} WHERE session = :id AND seq = :seq", values).close())
+
+    async def _connect(self) -> None:
+        def prepare(db: sqlite3.Connection) -> None:
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute(f"PRAGMA synchronous = {'FULL' if self._fsync else 'NORMAL'}")
+            db.executescript(_TABLES.format(self._prefix))
+
+        in_memory = str(self._path) == ":memory:"
+        try:
+            # Closing any descriptor of a database drops this process's locks on it, so leave an old one be.
+            if not in_memory and not self._path.exists():
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._path.touch(0o600)
+            self._connection = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+        except (OSError, sqlite3.Error) as error:
+            raise JournalError(f"{self}: {getattr(error, 'strerror', error)}") from error
+        try:
+            await self._run(prepare)
+        except BaseException:
+            self._connection.close()
+            self._connection = None
+            raise
+
+    async def _disconnect(self) -> None:
+        await self._run(sqlite3.Connection.close)
+        self._connection = None
+
+    async def _read(self, place: Place) -> list[bytes]:
+        query = f"SELECT record FROM {self._prefix}_records WHERE session = ? AND child = ? ORDER BY seq"
+        return await self._run(lambda db: [record for (record,) in db.execute(query, place)])
+
+    async def _insert(self, place: Place, seq: int, row: Row) -> Row | None:
+        records, due = f"{self._prefix}_records", f"{self._prefix}_due"
+        find = f"SELECT writer, record FROM {records} WHERE session = ? AND child = ? AND seq = ?"
+
+        def insert(db: sqlite3.Connection) -> Row | None:
+            db.execute("BEGIN IMMEDIATE")
+            with db:
+                if found := db.execute(find, (*place, seq)).fetchone():
+                    return Row(*found)
+                if seq and not db.execute(find, (*place, seq - 1)).fetchone():
+                    return None
+                db.execute(f"INSERT INTO {records} VALUES (?, ?, ?, ?, ?)", (*place, seq, *row))
+                if not place.child:
+                    db.execute(f"REPLACE INTO {due} VALUES (?, ?, 0)", (place.session, seq))
+                return row
+
+        return await self._run(insert)
+
+    async def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        """Inline, unless it must wait for the disk. Another process's lock is waited for without blocking."""
+        give_up = anyio.current_time() + BUSY_TIMEOUT
+        while True:
+            if (db := self._connection) is None:
+                raise self._not_connected()
+            try:
+                if self._fsync:
+                    return await anyio.to_thread.run_sync(action, db, limiter=self._one_thread)
+                return action(db)
+            except sqlite3.Error as error:
+                busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+                if not busy or anyio.current_time() >= give_up:
+                    raise JournalError(f"{self}: {error}") from error
+            await anyio.sleep(BUSY_PAUSE)
