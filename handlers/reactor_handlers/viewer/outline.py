@@ -1,4 +1,4 @@
-"""The state diagram. To fit beside the conversation it has no labels: the page names the arrow that is lit."""
+"""The state diagram. Its arrows have no labels, so that it fits beside the conversation."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -18,8 +18,8 @@ WORK = {
 }
 # A log that names no work of a lane still says when the agent was in that lane's state.
 BY_STATE = {"THINKING": ("model", "model"), "TOOL_CALL": ("tool", "tools")}
-REPLIES = ("tool_needed", "ready_to_respond", "compacted")
-TONES = {"ok": "", "error": "problem"}
+FINISHES = ("tool_needed", "ready_to_respond", "compacted", "tool_result")
+TONES = {"ok": "", "error": "problem", "failed": "problem"}
 
 
 @dataclasses.dataclass
@@ -30,6 +30,9 @@ class Span:
     last: int
     status: str = ""
     tone: str = ""
+
+    def end_as(self, status: str) -> None:
+        self.status, self.tone = "" if status == "ok" else status, tone_of(status)
 
 
 def tone_of(status: str) -> str:
@@ -67,25 +70,25 @@ def _stays(steps: Sequence[Step]) -> Iterator[tuple[str, int, int]]:
 def _work(steps: Sequence[Step], tools: Mapping[str, str]) -> list[Span]:
     spans: list[Span] = []
     running: dict[str, Span] = {}
+    latest: dict[str, Span] = {}
     for index, step in enumerate(steps):
-        results = _statuses(step)
         for token in step.ended:
             if span := running.pop(token, None):
-                span.last, span.status, span.tone = index, "", ""
-                if span.lane == "tool":
-                    status = results.get(token.partition(":")[2], "ok" if step.event == "tool_result" else "")
-                    span.status, span.tone = ("" if status == "ok" else status or step.event), tone_of(status)
-                elif span.lane == "model" and step.event not in REPLIES:
-                    span.status, span.tone = step.event, "problem" if "failed" in step.event else "notable"
+                span.last = index
+                cut = span.lane != "wait" and step.event not in FINISHES
+                span.end_as(step.event.removeprefix("model_") if cut else "ok")
+        # A call's result may come after its work has ended, as it does at a timeout.
+        for id, status in _statuses(step).items():
+            if (span := latest.get(f"tool:{id}")) and f"tool:{id}" not in running:
+                span.end_as(status)
         for token in step.started:
             kind, _, id = token.partition(":")
             if kind in WORK and token not in running:
                 lane, label = WORK[kind]
-                name = tools.get(id.partition("/")[0], id)
-                running[token] = Span(
-                    lane, label.format(name), index, len(steps) - 1, "unfinished", "notable"
-                )
-                spans.append(running[token])
+                span = Span(lane, label.format(tools.get(id.partition("/")[0], id)), index, len(steps) - 1)
+                span.end_as("unfinished")
+                running[token] = latest[token] = span
+                spans.append(span)
     return spans
 
 

@@ -7,17 +7,17 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
-/** A curve that is vertical at each of its points, and its head. */
+/** A line through these points with its corners rounded, and its head. */
 function arrowShapes(points) {
   const [x, y] = points.at(-1);
   const back = y > points[0][1] ? -7 : 7;
-  const stops = [points[0], ...points.slice(1, -1).filter((point) => Math.abs(point[1] - y) > 7), [x, y + back]];
-  const curves = stops.slice(1).map(([x1, y1], index) => {
-    const [x0, y0] = stops[index];
-    return `C${x0} ${(y0 + y1) / 2} ${x1} ${(y0 + y1) / 2} ${x1} ${y1}`;
+  const stops = [points[0], ...points.slice(1, -1).filter((point) => Math.abs(point[1] - y) > 12), [x, y + back * 1.7], [x, y + back]];
+  const curves = stops.slice(1, -1).map(([x0, y0], index) => {
+    const [x1, y1] = stops[index + 2];
+    return `Q${x0} ${y0} ${(x0 + x1) / 2} ${(y0 + y1) / 2}`;
   });
   return [
-    shape("path", { d: `M${stops[0].join(" ")}${curves.join("")}` }),
+    shape("path", { d: `M${stops[0].join(" ")}${curves.join("")}L${stops.at(-1).join(" ")}` }),
     shape("polygon", { points: `${x},${y} ${x - 4},${y + back} ${x + 4},${y + back}` }),
   ];
 }

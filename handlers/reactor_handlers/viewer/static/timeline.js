@@ -170,9 +170,10 @@ class Timeline {
     for (const span of spans) {
       let [left, right] = this.edges(span);
       if (right < 0 || left > this.width || (right - painted < 1 && right - left <= 2 && !span.tone)) continue;
+      const quiet = span.lane === "wait" && !span.tone;
+      if (quiet && right - left <= 2) continue;
       [left, right] = [Math.max(left, GUTTER - 12), Math.min(right, this.width + 4)];
       painted = right;
-      const quiet = span.lane === "wait" && !span.tone;
       pen.fillStyle = colours[span.tone || (span.lane === "state" ? "model" : span.lane)];
       pen.globalAlpha = quiet ? 0.22 : 1;
       pen.beginPath();
@@ -181,9 +182,9 @@ class Timeline {
       pen.globalAlpha = 1;
       const start = Math.max(left, GUTTER - 8) + 6;
       if (right - start < 12) continue;
-      const labels = [span.status && `${span.label} · ${span.status}`, span.label];
+      const labels = [span.status && `${span.label} · ${span.status}`, (span.lane === "model" && span.status) || span.label];
       const label = labels.find((each) => each && pen.measureText(each).width <= right - start - 3);
-      pen.fillStyle = quiet ? colours.muted : colours.card;
+      pen.fillStyle = quiet ? colours.text : colours.card;
       if (label) pen.fillText(label, start, top + TRACK / 2 - 1);
     }
   }
@@ -192,7 +193,7 @@ class Timeline {
     const { pen, colours, height } = this;
     const x = Math.round(this.x(this.step));
     pen.fillStyle = colours.card;
-    pen.globalAlpha = 0.45;
+    pen.globalAlpha = 0.3;
     pen.fillRect(Math.max(x, 0), RULER - 2, this.width, height - RULER - 4);
     pen.globalAlpha = 1;
     pen.fillStyle = colours.text;
