@@ -30,7 +30,7 @@ FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0
 
 
 class Sessions(Generic[OutputT]):
-    """Made by `agent.sessions()`, and open for the length of an `async with` block.
+    """Made by `agent.sessions()`, and open for the length of an `async with` block. It can be reopened.
 
     `len(sessions)` and `id in sessions` tell what is in memory now. A block that ends normally first waits
     for the turns, up to `shutdown_timeout`. Any that are left go on when a pool next opens the store.
@@ -56,7 +56,7 @@ class Sessions(Generic[OutputT]):
         _check_options(store, max_running, idle_timeout=idle_timeout, shutdown_timeout=shutdown_timeout)
         self.agent = agent
         self.store: Store = FolderStore(store) if isinstance(store, str | os.PathLike) else store
-        self._slots = None if max_running is None else Slots(max_running)
+        self._max_running = max_running
         self._idle_timeout, self._shutdown_timeout = idle_timeout, shutdown_timeout
         self._deps, self._approver, self._log, self._log_data = deps, approver, log, log_data
         self._residents: dict[str, Resident] = {}
@@ -76,14 +76,21 @@ class Sessions(Generic[OutputT]):
 
     async def __aenter__(self) -> Self:
         if self._block is not None:
-            raise Closed("this pool has been opened before; make a new one with agent.sessions()")
+            raise RuntimeError("this pool is open already; enter it once, as in the app's lifespan")
         self._block = self._running()
-        await self._block.__aenter__()
+        try:
+            await self._block.__aenter__()
+        except BaseException:
+            self._block = None
+            raise
         return self
 
     async def __aexit__(self, *raised: Any) -> bool | None:
         assert self._block is not None
-        return await self._block.__aexit__(*raised)
+        try:
+            return await self._block.__aexit__(*raised)
+        finally:
+            self._block = None
 
     @contextlib.asynccontextmanager
     async def open(self, id: str) -> AsyncIterator[Session[OutputT]]:
@@ -118,6 +125,7 @@ class Sessions(Generic[OutputT]):
     async def _running(self) -> AsyncIterator[None]:
         self._backend, self._context = current_backend(), contextvars.copy_context()
         self._crew = Crew(self._backend, None)
+        self._slots = None if self._max_running is None else Slots(self._max_running)
         error: BaseException | None = None
         async with contextlib.AsyncExitStack() as stack:
             if isinstance(self.store, contextlib.AbstractAsyncContextManager):
@@ -159,6 +167,7 @@ class Sessions(Generic[OutputT]):
             self._slots.close()
         while self._alarms:
             self._alarms.popitem()[1]()
+        self._retries.clear()
         for task in self._crew.tasks:
             task.cancel()
         try:

@@ -248,6 +248,20 @@ async def test_a_file_in_place_of_the_folder_is_a_clear_error(office, tmp_path):
         await office.agent().sessions(tmp_path / "file").__aenter__()
 
 
+def test_a_pool_can_be_entered_again_on_another_event_loop(tmp_path):
+    sessions = Agent(ScriptedModel("one", "two")).sessions(tmp_path, max_running=1)
+
+    async def lifespan():
+        async with sessions:
+            with pytest.raises(RuntimeError, match="open already"):
+                await sessions.__aenter__()
+            await send(sessions, "a", "hello")
+
+    for _ in range(2):
+        anyio.run(lifespan)
+    assert answers(tmp_path, "a") == ["one", "two"]
+
+
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_the_pool_caps_evicts_suspends_and_resumes_on_each_backend(backend, tmp_path):
     async def main():
