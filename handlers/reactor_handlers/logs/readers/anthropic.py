@@ -1,0 +1,98 @@
+"""Anthropic Messages. Calls that the provider runs itself are answered inside the reply, and not counted."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from reactor import Reply, ToolCall, ToolResult, Usage, UserMessage
+from reactor_handlers.logs.entries import Entry
+from reactor_handlers.logs.options import Part
+from reactor_handlers.logs.readers.values import (
+    arguments_in,
+    as_count,
+    as_object,
+    as_text,
+    as_time,
+    images_in,
+    objects_in,
+    text_in,
+    user_message,
+    word,
+)
+
+
+def recognises(message: dict[str, Any]) -> bool:
+    return any(
+        word(block, "type").endswith(("tool_use", "tool_result", "redacted_thinking"))
+        or "signature" in block
+        or "source" in block
+        for block in objects_in(message.get("content"))
+    )
+
+
+def entries(part: Part) -> Iterator[Entry]:
+    for record in part.records:
+        message = as_object(record.value)
+        role, time = word(message, "role"), as_time(message.get("timestamp"))
+        if role == "assistant":
+            yield Entry(reply_in(message), record, time)
+        elif role == "user":
+            for item, block in user_items(message.get("content")):
+                yield Entry(item, record, time, block=block)
+        elif role == "system":
+            yield Entry(user_message(message.get("content"), "system"), record, time)
+        else:
+            part.scanner.skip(record.value)
+
+
+def reply_in(message: dict[str, Any]) -> Reply:
+    content = message.get("content")
+    calls, texts, opaque = [], [], []
+    for block in objects_in(content):
+        kind = word(block, "type")
+        if kind == "tool_use":
+            name = as_text(block.get("name")) or "unnamed"
+            calls.append(ToolCall(as_text(block.get("id")), name, arguments_in(block.get("input"))))
+        elif kind == "text":
+            texts.append(as_text(block.get("text")))
+        else:
+            opaque.append(block)
+    return Reply(
+        text=content if isinstance(content, str) else "\n".join(texts),
+        tool_calls=tuple(calls),
+        usage=_usage(as_object(message.get("usage"))),
+        model=as_text(message.get("model")) or None,
+        provider="anthropic",
+        blocks=tuple(opaque),
+    )
+
+
+def user_items(content: Any) -> Iterator[tuple[UserMessage | ToolResult, Any]]:
+    """A user message's results, each with its block, and whatever else it holds, in their order."""
+    if not (isinstance(content, list) and content):
+        yield user_message(content), None
+        return
+    for are_results, blocks in itertools.groupby(content, is_result):
+        if not are_results:
+            yield user_message(list(blocks)), None
+            continue
+        for block in blocks:
+            inner, call_id = block.get("content"), as_text(block.get("tool_use_id"))
+            failed = block.get("is_error") is True
+            yield (
+                ToolResult(call_id, text_in(inner), "error" if failed else "ok", "", images_in(inner)),
+                block,
+            )
+
+
+def is_result(block: Any) -> bool:
+    return isinstance(block, dict) and word(block, "type") == "tool_result"
+
+
+def _usage(usage: dict[str, Any]) -> Usage | None:
+    if not usage:
+        return None
+    read = as_count(usage.get("cache_read_input_tokens"))
+    written = as_count(usage.get("cache_creation_input_tokens"))
+    fresh = as_count(usage.get("input_tokens"))
+    return Usage(fresh + read + written, as_count(usage.get("output_tokens")), read, written)

@@ -1,0 +1,198 @@
+"""What a replay found: sessions, their steps, problems and findings."""
+
+from collections import Counter
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from reactor import Machine, Message, ReactorError, Usage, did_you_mean
+
+INVALID = "INVALID"
+
+
+class LogError(ReactorError):
+    """A log cannot be read. The message names the place and the cause."""
+
+
+class NothingToReplay(LogError):
+    """A file is in none of the formats."""
+
+
+class Step(Struct, frozen=True):
+    """One event of a session.
+
+    Attributes:
+        number: What `until` takes: a journal record's `seq`, or else the number in `where`.
+        where: Its place in the file, such as `line 14` (from 1) or `message 6` (from 0).
+        time: Seconds since the epoch, if the log says.
+        source: The state before it.
+        event: Its name.
+        target: The state after it, or after replay found its footing again.
+        kind: `transition`; `stale`, `ignored` or `aborted` if it took no row; `problem` if it is one.
+        data: The event's data, if the log has it, such as a `Reply` or a `ToolResult`.
+        messages: What it added to the conversation. A batch's results enter together, when it closes.
+        dropped: How many messages it first took off the conversation's end, as a rewind does.
+        started: The work that it started, such as `model:3`, `tool:ID` or `approval:ID`.
+        ended: The work that it finished or cancelled.
+        outcomes: How the turns that it ended came out.
+    """
+
+    number: int
+    where: str
+    time: float | None
+    source: str
+    event: str
+    target: str
+    kind: str = "transition"
+    data: Any = None
+    messages: tuple[Message, ...] = ()
+    dropped: int = 0
+    started: tuple[str, ...] = ()
+    ended: tuple[str, ...] = ()
+    outcomes: tuple[str, ...] = ()
+
+
+class Problem(Struct, frozen=True):
+    """Something that makes a session invalid.
+
+    Attributes:
+        where: The place of the event that is not valid.
+        expected: The events that would have been.
+        step: Its index in the session's steps.
+        call_where: The place of a call that was left unanswered.
+    """
+
+    where: str
+    state: str
+    event: str
+    call_id: str | None
+    message: str
+    expected: tuple[str, ...]
+    step: int
+    call_where: str | None = None
+
+
+FindingKind = Literal[
+    "interrupt", "timeout", "retry", "limit", "failure", "denial", "repeat", "resume", "compaction", "rewind",
+    "gap", "open_call", "reused_id",
+]  # fmt: skip
+
+
+class Finding(Struct, frozen=True):
+    """Something worth a look that leaves a session valid. `step` is an index in its steps."""
+
+    kind: FindingKind
+    where: str
+    message: str
+    step: int
+
+
+class ToolTotals(Struct, gc=False):
+    """One tool's calls, those whose result was not `ok`, and the seconds from call to result."""
+
+    calls: int = 0
+    failures: int = 0
+    seconds: float = 0.0
+
+
+class SessionReport(Struct, kw_only=True):
+    """One session of a log. The counts cover all of it, also past a problem.
+
+    Attributes:
+        state: Where it ends, or `INVALID`.
+        complete: False if the log starts in mid-session or has gaps.
+        events: How many steps it has, whether or not they were kept.
+        seconds: From its first event to its last, if the log has times.
+        finding_counts: Findings by kind. `findings` lists only the first 100 of each kind.
+        machine: The table that it was checked against, if there was one.
+        instructions: The system prompt, if the log has it and steps were kept.
+        history: The messages that it began with, if steps were kept.
+        steps: Empty unless they were asked for.
+    """
+
+    id: str
+    file: str
+    format: str
+    state: str
+    valid: bool = True
+    complete: bool = True
+    turns: int = 0
+    tool_calls: int = 0
+    tool_results: int = 0
+    events: int = 0
+    seconds: float | None = None
+    usage: Usage = Usage()
+    problems: list[Problem] = []
+    findings: list[Finding] = []
+    finding_counts: dict[str, int] = {}
+    seconds_by_state: dict[str, float] = {}
+    tools: dict[str, ToolTotals] = {}
+    machine: Machine[Any] | None = None
+    instructions: str = ""
+    history: tuple[Message, ...] = ()
+    steps: list[Step] = []
+
+    def __repr__(self) -> str:
+        return f"<SessionReport {self.id!r} of {self.file}: {self.state}, {len(self.problems)} problems>"
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation after the last step. A call that was never answered has an `unknown` result."""
+        messages = list(self.history)
+        for step in self.steps:
+            del messages[len(messages) - step.dropped :]
+            messages += step.messages
+        return messages
+
+
+_NOT_IN_JSON = ("machine", "instructions", "history", "steps")
+
+
+class Report(Struct):
+    """The sessions of one or more logs.
+
+    Attributes:
+        sessions: In the order of the files, and of their first events.
+        skipped: How many lines and records of each kind were no part of any session.
+        warnings: What was passed over and might matter, such as a torn last line.
+        errors: Why each file that could not be read could not, when there were several.
+    """
+
+    sessions: list[SessionReport] = []
+    skipped: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = []
+    errors: list[str] = []
+
+    @property
+    def format(self) -> str:
+        """The format of the sessions, or `mixed`."""
+        formats = {session.format for session in self.sessions}
+        return formats.pop() if len(formats) == 1 else "mixed"
+
+    @property
+    def valid(self) -> bool:
+        """Whether every file was read and every session is valid."""
+        return not self.errors and all(session.valid for session in self.sessions)
+
+    def worst_first(self) -> list[SessionReport]:
+        """The sessions with the most problems first, then those with the most findings."""
+        return sorted(self.sessions, key=lambda s: (-len(s.problems), -sum(s.finding_counts.values())))
+
+    def only(self) -> SessionReport:
+        """The one session. Raises `LogError` if there are more."""
+        if len(self.sessions) != 1:
+            ids = ", ".join(session.id for session in self.sessions[:5])
+            raise LogError(f"there are {len(self.sessions)} sessions; name one by its id, such as {ids}")
+        return self.sessions[0]
+
+
+def as_json(session: SessionReport) -> dict[str, Any]:
+    """A session as `reactor replay --json` gives it."""
+    fields = {name: getattr(session, name) for name in session.__struct_fields__ if name not in _NOT_IN_JSON}
+    plain: dict[str, Any] = msgspec.to_builtins(fields | {"usage": msgspec.structs.asdict(session.usage)})
+    return plain
+
+
+def no_such_session(wanted: str, known: list[str]) -> LogError:
+    return LogError(f"no session has the id {wanted!r}{did_you_mean(wanted, known)}")
