@@ -3,7 +3,8 @@
 from reactor.testing.checking.checker import check
 from reactor.testing.checking.report import Bounds, CheckReport, Finding
 from reactor.testing.clock import VirtualClock
-from reactor.testing.scenario import (
+from reactor.testing.scenarios.moments import read_duration
+from reactor.testing.scenarios.scenario import (
     Behaviour,
     Call,
     EventLine,
@@ -15,7 +16,12 @@ from reactor.testing.scenario import (
     UserLine,
 )
 from reactor.testing.scripted import ScriptedModel
-from reactor.testing.lanes import Timeline, timeline
+from reactor.testing.simulation.exploring import explore
+from reactor.testing.simulation.run import Problem, Run
+from reactor.testing.simulation.simulator import simulate
+from reactor.testing.simulation.sweeping import SearchReport, sweep
+from reactor.testing.timelines.lanes import Timeline, timeline
+from reactor.testing.watching import Watch
 
 __all__ = [
     "Behaviour",
@@ -27,12 +33,20 @@ __all__ = [
     "Fault",
     "Finding",
     "ModelLine",
+    "Problem",
+    "Run",
     "Scenario",
     "ScriptedModel",
+    "SearchReport",
     "SlowHook",
     "Timeline",
     "UserLine",
     "VirtualClock",
+    "Watch",
     "check",
+    "explore",
+    "read_duration",
+    "simulate",
+    "sweep",
     "timeline",
 ]

@@ -16,7 +16,8 @@ class ScriptedModel:
     """Answers each request with the next line of its script, and keeps the requests in `.requests`.
 
     A line is text (streamed a word at a time), a `Reply`, a `ToolCall` or a list of them, an exception to
-    raise, or a function of the request that returns one of those. The script may be given as one list.
+    raise, or a function of the request that returns one of those. The script may be given as one list,
+    though a list of nothing but calls is always one reply.
 
     Args:
         script: The lines.
@@ -28,7 +29,8 @@ class ScriptedModel:
     def __init__(
         self, *script: Line | list[Line], delay: float = 0, word_delay: float = 0, repeat: bool = False
     ) -> None:
-        whole = len(script) == 1 and isinstance(script[0], list)
+        only = script[0] if len(script) == 1 else None
+        whole = isinstance(only, list) and not (only and all(isinstance(line, ToolCall) for line in only))
         self._script: list[Any] = list(script[0] if whole else script)  # type: ignore[arg-type]
         self._delay, self._word_delay, self._repeat = delay, word_delay, repeat
         self.requests: list[ModelRequest] = []

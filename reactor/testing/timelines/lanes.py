@@ -46,13 +46,13 @@ class Timeline:
 
     def to_text(self, width: int = 100, *, color: bool = False, most: int | None = 60) -> str:
         """The lanes, then what happened in words, cut to `most` lines. `color` adds terminal colours."""
-        from reactor.testing.drawing import draw_text
+        from reactor.testing.timelines.drawing import draw_text
 
         return draw_text(self, width, color, most)
 
     def to_svg(self, title: str = "") -> str:
         """The lanes as a picture."""
-        from reactor.testing.picture import draw_svg
+        from reactor.testing.timelines.picture import draw_svg
 
         return draw_svg(self, title)
 

@@ -5,7 +5,7 @@ import itertools
 import statistics
 import unicodedata
 
-from reactor.testing.lanes import Mark, Span, Timeline
+from reactor.testing.timelines.lanes import Mark, Span, Timeline
 
 LONGEST_STRETCH = 6  # Times the usual gap. A ten-minute timeout must not squeeze the rest to nothing.
 _GLYPHS = {"message": "▼", "event": "▼", "fault": "✕", "outcome": "◆"}

@@ -15,8 +15,8 @@ from reactor.core.limits import Limits
 from reactor.errors import BuildError, DataError
 from reactor.journal.codec import decode, encode
 from reactor.spelling import did_you_mean
-from reactor.testing.moments import Point, read_duration, read_moment, write_duration
-from reactor.testing.scenario import Call, EventLine, Fault, ModelLine, Scenario, UserLine
+from reactor.testing.scenarios.moments import Point, read_duration, read_moment, write_duration
+from reactor.testing.scenarios.scenario import Call, EventLine, Fault, ModelLine, Scenario, UserLine
 
 Place = tuple[str | int, ...]
 MOST_VALUES = 1_000_000  # YAML's aliases can make a small file stand for billions of values.

@@ -15,7 +15,8 @@ _UNITS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "
 _DURATION = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?([a-z]*)")
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 _POINT = re.compile(
-    rf"(?P<phase>(?:the )?end of|\S+) (?:the )?(?:(?P<ordinal>{'|'.join(_ORDINALS)}|\d{{1,9}}(?:st|nd|rd|th)) )?"
+    r"(?P<phase>(?:the )?end of|\S+) (?:the )?"
+    rf"(?:(?P<ordinal>{'|'.join(_ORDINALS)}|\d{{1,9}}(?:st|nd|rd|th)) )?"
     r"(?P<what>.+?)(?: call| step)?(?: (?P<number>\d{1,9}))?(?:,? wait (?P<wait>\d{1,9}))?",
     re.IGNORECASE,
 )

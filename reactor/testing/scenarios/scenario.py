@@ -1,0 +1,250 @@
+"""`Scenario`: what the model and the tools do, what happens from outside, and what is expected.
+
+The classes here are also the file format: each field is a key. Any of them may be given as a dict.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Struct, field, structs
+
+from reactor.agent.pure.conversation import Outcome
+from reactor.agent.pure.messages import Message, Status, Usage
+from reactor.agent.saved import Source
+from reactor.agent.session import WhenBusy
+
+Duration = Annotated[float, "duration"]
+Moment = Annotated[float | str, "moment"]
+FaultKind = Literal[
+    "interrupt", "interrupt_turn", "message", "news", "compact", "event", "crash",
+    "slow", "hang", "fail", "ignore_cancel", "swap",
+]  # fmt: skip
+HookPoint = Literal["before", "after", "before_model", "after_model", "before_tool", "after_tool"]
+ON_WORK = ("slow", "hang", "fail", "ignore_cancel")
+
+
+class Behaviour(Struct, frozen=True, kw_only=True):
+    """What a tool, or a state's work, does. With no `returns`, `fails` or `hangs`, your own code runs.
+
+    Attributes:
+        takes: How long it takes, or how long it waits before your own code runs.
+        returns: Its result. For a state's work, the name of the next event.
+        fails: The error that it ends with.
+        hangs: It never ends.
+        ignores_cancel: Once cancelled, it still goes on to its end.
+        cleanup: Once cancelled, it takes this long to clean up.
+        timeout: A tool's own timeout.
+        idempotent: A tool may be started again after a crash.
+        parallel: If false, a tool runs alone.
+    """
+
+    takes: Duration | None = None
+    returns: Any = None
+    fails: str | None = None
+    hangs: bool = False
+    ignores_cancel: bool = False
+    cleanup: Duration | None = None
+    timeout: Duration | None = None
+    idempotent: bool | None = None
+    parallel: bool | None = None
+
+
+class Call(Behaviour, frozen=True):
+    """A call that the model makes. It may say what the tool does this time, as a `Behaviour` does.
+
+    Attributes:
+        tool: The tool's name.
+        arguments: Its arguments.
+        id: The call's id.
+        approval: A hook asks for approval, and this is the answer.
+        approval_takes: How long the answer takes to come.
+        denied: A hook denies the call, for this reason.
+        aborted: A hook aborts the turn at this call, for this reason.
+    """
+
+    tool: str
+    arguments: dict[str, Any] = {}
+    id: str = ""
+    approval: Literal["approve", "deny", "never"] | None = None
+    approval_takes: Duration = 1.0
+    denied: str | None = None
+    aborted: str | None = None
+
+
+class ModelLine(Struct, frozen=True):
+    """One try at a model step.
+
+    Attributes:
+        text: What the model says. It is streamed in two halves.
+        calls: The tools that it calls.
+        takes: How long the step takes.
+        fails: After the text, the stream breaks with this error.
+        retryable: Whether that error is passing.
+        hangs: After the text, the stream goes silent.
+        usage: The tokens that it costs.
+        denied: A hook denies the reply, for this reason.
+        aborted: A hook aborts the turn at this reply, for this reason.
+    """
+
+    text: str = field(default="", name="model")
+    calls: Sequence[Call] = ()
+    takes: Duration = 1.0
+    fails: str | None = None
+    retryable: bool = True
+    hangs: bool = False
+    usage: Usage | None = None
+    denied: str | None = None
+    aborted: str | None = None
+
+
+class UserLine(Struct, frozen=True):
+    """A message. The model lines after it answer it.
+
+    Attributes:
+        text: What the user says.
+        at: When. By default, once the agent is idle.
+        when_busy: As for `Session.send`.
+        source: Makes it news from this source, which wakes the agent.
+        denied: A hook denies the message, for this reason.
+    """
+
+    text: str = field(name="user")
+    at: Duration | None = None
+    when_busy: WhenBusy = "queue"
+    source: str | None = None
+    denied: str | None = None
+
+
+class EventLine(Struct, frozen=True):
+    """An event for a plain machine, sent `at` a time or, by default, once the state has a row for it."""
+
+    event: str
+    data: Any = None
+    at: Duration | None = None
+
+
+class Fault(Struct, frozen=True):
+    """Something that goes wrong, or comes from outside.
+
+    Attributes:
+        do: What happens.
+        at: When: a time, or a point such as `during tool 2`.
+        text: The message, news, reason or error, or an event's name.
+        takes: How much slower the work is, or how long a crash lasts.
+        when_busy: For a message, as for `Session.send`. News with `steer` wakes an idle agent.
+        delivered: For an interrupt, as for `Session.interrupt`.
+        data: An event's data.
+    """
+
+    do: FaultKind
+    at: Moment
+    text: str | None = None
+    takes: Duration = 0.0
+    when_busy: WhenBusy = "queue"
+    delivered: int | None = None
+    data: Any = None
+
+    def __str__(self) -> str:
+        what = {"message": f"message ({self.when_busy})", "event": f"event {self.text}"}.get(self.do, self.do)
+        when = self.at if isinstance(self.at, str) else f"at {self.at:.12g}s"
+        return f"{what}{f' ({self.takes:.12g}s)' if self.takes else ''} {when}"
+
+
+class SlowHook(Struct, frozen=True):
+    """A hook that only takes time. `event` narrows a `before` or `after` hook."""
+
+    point: HookPoint
+    takes: Duration = 1.0
+    event: str | None = None
+
+
+class Expect(Struct, frozen=True):
+    """What must be true at the end. What is left out is not checked.
+
+    Attributes:
+        outcomes: Each turn's outcome, in order of ending.
+        statuses: Each tool result's status, in order.
+        text: The text of the last reply.
+        state: The last state.
+        error: Words in the error that ends a plain machine's run.
+        within: The longest that the run may take.
+    """
+
+    outcomes: Sequence[Outcome] | None = None
+    statuses: Sequence[Status] | None = None
+    text: str | None = None
+    state: str | None = None
+    error: str | None = None
+    within: Duration | None = None
+
+
+class Scenario(Struct, frozen=True):
+    """A run to simulate. A duration is a number of seconds, or text such as `300ms` or `10m`.
+
+    Attributes:
+        script: The messages and the model's steps in order, or a plain machine's events. With no model
+            lines, the agent's own model answers.
+        faults: What goes wrong, and when.
+        tools: What each tool does, by name.
+        states: What each state's `execute` does, by name.
+        children: The model lines, tools and limits of child agents, by the agent's name.
+        hooks: Hooks to add that only take time.
+        limits: Fields of `Limits` to change.
+        responds: Gives the agent a `respond` that takes this long.
+        context: A plain machine's initial context.
+        until: When to stop a plain machine that would run for ever.
+        expect: What must be true at the end.
+    """
+
+    script: Sequence[UserLine | ModelLine | EventLine] = ()
+    faults: Sequence[Fault] = ()
+    tools: Mapping[str, Behaviour] = {}
+    states: Mapping[str, Behaviour] = {}
+    children: "Mapping[str, Scenario]" = {}
+    hooks: Sequence[SlowHook] = ()
+    limits: Annotated[Mapping[str, Any], "limits"] = {}
+    responds: Duration | None = None
+    context: Any = None
+    until: Duration | None = None
+    expect: Expect = Expect()
+
+    def replace(self, **changes: Any) -> "Scenario":
+        """A scenario like this one, with some fields changed."""
+        return structs.replace(self, **changes)
+
+    def with_faults(self, *faults: Fault) -> "Scenario":
+        """This scenario with more faults."""
+        return structs.replace(self, faults=(*self.faults, *faults))
+
+    def to_yaml(self) -> str:
+        """The text of a scenario file."""
+        from reactor.testing.scenarios.files import write_yaml
+
+        return write_yaml(self)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Scenario":
+        """Read a scenario file. It never runs code.
+
+        Raises:
+            BuildError: Naming the line of each mistake.
+        """
+        from reactor.testing.scenarios.files import read_yaml
+
+        with open(path, "rb") as file:
+            return read_yaml(file.read(), os.fspath(path))
+
+    @staticmethod
+    def from_messages(messages: Iterable[Message]) -> "Scenario":
+        """A conversation as a scenario, in which each model step and tool call takes a second."""
+        from reactor.testing.scenarios.recorded import from_messages
+
+        return from_messages(messages)
+
+    @staticmethod
+    def from_journal(journal: Source) -> "Scenario":
+        """A journal as a scenario, with its own timings, limits, interrupts and crashes."""
+        from reactor.testing.scenarios.recorded import from_journal
+
+        return from_journal(journal)

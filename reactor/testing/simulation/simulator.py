@@ -1,0 +1,203 @@
+"""`simulate`: runs a scenario on the real loop, on virtual time, and judges the run."""
+
+import contextvars
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from reactor.agent.agent import Agent, stand_in
+from reactor.agent.driver import AgentDriver
+from reactor.agent.hooks import POINTS
+from reactor.agent.pure.messages import Reply
+from reactor.core.limits import Limits
+from reactor.errors import BuildError
+from reactor.journal.memory import MemoryJournal
+from reactor.machine.table import Machine
+from reactor.runtime.hooks import Hook, checked_hooks
+from reactor.spelling import checks_keywords, did_you_mean
+from reactor.testing.scenarios.files import checked
+from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
+from reactor.testing.simulation import judging
+from reactor.testing.simulation.acting import NOTHING_LEFT
+from reactor.testing.simulation.cast import AgentPart, watched_hooks, watched_machine
+from reactor.testing.simulation.event_loop import SimulatedLoop, apart_from_any_loop
+from reactor.testing.simulation.hosts import AgentHost, Host, MachineHost
+from reactor.testing.simulation.judging import Invariant
+from reactor.testing.simulation.run import Run
+from reactor.testing.simulation.stage import Stage, current
+from reactor.testing.simulation.store import Store
+
+Subject = Agent[Any] | Machine[Any] | Callable[..., Agent[Any] | Machine[Any]] | None
+Hooks = Iterable[Hook | Iterable[Hook]]
+MOST_TICKS = 500_000  # Of the event loop, in one run, and a thousand more for each line of the script.
+_UNSCRIPTED = Scenario()
+
+
+@checks_keywords
+def simulate(
+    scenario: Scenario | Mapping[str, Any],
+    agent: Subject = None,
+    *,
+    deps: Callable[[], Any] | None = None,
+    hooks: Hooks = (),
+    invariants: Iterable[Invariant] = (),
+) -> Run:
+    """Run a scenario on the real loop, on virtual time. It is a plain call, in async tests too.
+
+    Args:
+        scenario: What happens.
+        agent: Your `Agent` or `Machine`, or a function that makes one, with `deps` as its argument if it
+            takes one. That is called again after each crash. By default, an agent with the scenario's tools.
+        deps: Makes the outside world, afresh for each run. It is `ctx.deps`, and outlives crashes.
+        hooks: More hooks, such as a plain machine's.
+        invariants: Functions of the `Run` that return False, or fail an `assert`, if something is wrong.
+
+    Raises:
+        BuildError: The scenario has mistakes, or does not fit the agent or machine.
+    """
+    simulator = Simulator(agent, deps, hooks, invariants)
+    run: Run = apart_from_any_loop(simulator.run, checked(scenario), True)
+    return run
+
+
+async def _no_model(_: object) -> Reply:
+    return Reply(NOTHING_LEFT.text)
+
+
+class Simulator:
+    """Runs scenarios on one subject. What it makes of that is kept while only the faults change."""
+
+    def __init__(
+        self, subject: Subject, deps: Callable[[], Any] | None, hooks: Hooks, invariants: Iterable[Invariant]
+    ) -> None:
+        if not (deps is None or callable(deps)):
+            raise BuildError(f"deps is a function that makes a fresh {type(deps).__name__} for each run")
+        if not (subject is None or isinstance(subject, Agent | Machine) or callable(subject)):
+            raise BuildError(f"expected an Agent, a Machine or a function that makes one, not {subject!r}")
+        self._subject, self._deps = subject or Agent(_no_model), deps
+        self._hooks = checked_hooks(hooks, POINTS)
+        self._invariants = (invariants,) if callable(invariants) else tuple(invariants)
+        self._for: tuple[Any, ...] = ()
+        self._cast: Any = None
+        self._children: dict[str, AgentPart] = {}
+
+    def run(self, scenario: Scenario, strict: bool = False) -> Run:
+        """One run. If `strict`, a part of the scenario that had no effect is a problem."""
+        stage, store = Stage(scenario), Store(MemoryJournal())
+        deps = self._deps() if self._deps else None
+        subject = self._make(deps)
+        host = (AgentHost if isinstance(subject, Agent) else MachineHost)(stage, store, deps)
+        context = contextvars.Context()
+        context.run(current.set, stage)
+        context.run(stand_in.set, functools.partial(self._enlist, stage))
+        swaps = [
+            fault.at for fault in scenario.faults if fault.do == "swap" and not isinstance(fault.at, str)
+        ]
+        lives: list[SimulatedLoop] = []
+        now, ticks = 0.0, MOST_TICKS + 1000 * len(scenario.script)
+        try:
+            while True:
+                self._dress(host, subject, scenario)
+                lives.append(life := SimulatedLoop(now, swaps, ticks))
+                stage.life, stage.drivers = life, []
+                life.start(host.live(), context)
+                life.run_forever()
+                while not (life.dead or host.finished) and life.ticks_left > 0 and host.nudge():
+                    life.run_forever()
+                if not life.dead:
+                    break
+                now, ticks, subject = life.now + host.downtime, life.ticks_left, self._make(deps)
+            if isinstance(host.error, BuildError):
+                raise host.error
+            run = judging.judge(host, lives, self._invariants, strict)
+        except BaseException:
+            _bury(lives)
+            raise
+        # A crash runs no `finally`. Those of the user's must wait until nobody can look at `deps`.
+        if any(activity.own_code and activity.end is None for activity in stage.activities):
+            weakref.finalize(run, apart_from_any_loop, _bury, lives).atexit = False
+        else:
+            _bury(lives)
+        return run
+
+    def _make(self, deps: Any) -> Agent[Any] | Machine[Any]:
+        subject = self._subject
+        if isinstance(subject, Agent | Machine):
+            return subject
+        parameters = inspect.signature(subject).parameters.values()
+        takes_deps = any(each.default is each.empty or self._deps for each in parameters)
+        made = subject(deps) if takes_deps else subject()
+        if not isinstance(made, Agent | Machine):
+            raise BuildError(f"the function returned {type(made).__name__}, not an Agent or a Machine")
+        return made
+
+    def _dress(self, host: Host, subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
+        _check_faults(subject, scenario)
+        s = scenario
+        wanted = (subject, s.script, s.tools, s.states, s.children, s.hooks, s.limits, s.responds)
+        if not self._for or any(new is not old for new, old in zip(wanted, self._for, strict=True)):
+            _check_script(subject, scenario)
+            if isinstance(subject, Agent):
+                self._cast = AgentPart(subject, scenario, False, self._hooks)
+            else:
+                limits = dataclasses.replace(Limits(), **scenario.limits)
+                self._cast = (
+                    watched_machine(subject, scenario),
+                    watched_hooks(self._hooks, s.hooks, limits),
+                    limits,
+                )
+            self._for, self._children = wanted, {}
+        if isinstance(host, MachineHost):
+            host.machine, host.hooks, host.limits = self._cast
+        elif isinstance(host, AgentHost):
+            host.part = self._cast
+
+    def _enlist(self, stage: Stage, driver: AgentDriver, id: str | None) -> str:
+        """Give every agent that opens within the run its part."""
+        agent = driver.agent
+        if not isinstance(getattr(agent.model, "__self__", None), AgentPart):
+            part = self._children.get(agent.name)
+            if part is None or part.original is not agent:
+                scripted = stage.scenario.children.get(agent.name, _UNSCRIPTED)
+                part = self._children[agent.name] = AgentPart(agent, scripted, True)
+            driver.agent = part.agent
+            stage.children.append(agent.name)
+        stage.drivers.append(driver)
+        return id or f"{agent.name}-{len(stage.children)}"
+
+
+def _bury(lives: list[SimulatedLoop]) -> None:
+    for life in lives:
+        life.bury()
+
+
+def _check_script(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
+    for index, line in enumerate(scenario.script):
+        place = f"scenario.script[{index}]"
+        if isinstance(subject, Agent) == isinstance(line, EventLine):
+            fits = (
+                "a plain machine, and none was given"
+                if isinstance(line, EventLine)
+                else "an agent, not a machine"
+            )
+            raise BuildError(f"{place}: this line is for {fits}")
+        if isinstance(subject, Machine) and isinstance(line, EventLine) and line.event not in subject.events:
+            hint = did_you_mean(line.event, subject.events)
+            raise BuildError(f"{place}: the table has no event {line.event!r}{hint}")
+    speaks = any(isinstance(line, UserLine) for line in scenario.script)
+    if isinstance(subject, Agent) and not (
+        speaks or any(f.do in ("message", "news") for f in scenario.faults)
+    ):
+        raise BuildError("scenario.script: nothing starts a turn; begin it with a `user` line")
+
+
+def _check_faults(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
+    is_agent = isinstance(subject, Agent)
+    unfit = ("event",) if is_agent else ("interrupt_turn", "message", "news", "compact")
+    for index, fault in enumerate(scenario.faults):
+        if fault.do in unfit:
+            whose = "a plain machine" if is_agent else "an agent"
+            raise BuildError(f"scenario.faults[{index}]: {fault.do!r} is for {whose}")
