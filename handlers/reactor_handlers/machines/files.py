@@ -2,13 +2,13 @@
 
 import inspect
 import os
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from reactor import BuildError, Machine, ReactorWarning, Row, State, did_you_mean
+from reactor.testing import read_duration
 from reactor_handlers.machines.documents import Node, read_document
 
 _TOP_KEYS = ("name", "description", "initial", "states", "transitions")
@@ -27,7 +27,6 @@ _ROW_CALLBACKS = ("guard", "update", "callback")
 _ROW_KEYS = ("description", "from", "event", "to", *_ROW_CALLBACKS)
 _OTHER_WORDS = {"source": "from", "target": "to", "dest": "to", "on": "event", "trigger": "event"}
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
-_UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 MAX_ROWS = 10_000
 
 
@@ -189,11 +188,11 @@ class _Reader:
     def _seconds(self, node: Node | None) -> float | None:
         if node is None:
             return None
-        match = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d+)?)\s*([a-z]*)", str(node.value).strip().lower())
-        if match and match[2] in _UNITS:
-            return float(match[1]) * _UNITS[match[2]]
-        self._wrong(node, f"expected a duration such as 2.5, 2.5s, 300ms or 10m, found {_kind_of(node)}")
-        return None
+        try:
+            return read_duration(node.value if isinstance(node.value, str) else _kind_of(node))
+        except ValueError as error:
+            self._wrong(node, str(error))
+            return None
 
     def _function(self, node: Node | None) -> Callable[..., Any] | None:
         if node is None or (name := self.name(node)) is None:

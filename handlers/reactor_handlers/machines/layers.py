@@ -37,7 +37,7 @@ class Link:
     @property
     def stiffness(self) -> int:
         """A kink in the middle of an arrow looks worse than a slant at its end."""
-        return 1 if self.leaves or self.enters else 30
+        return 1 if self.leaves or self.enters else 5
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -94,7 +94,7 @@ def arrange(layers: list[list[Cell]]) -> None:
 
 def straighten(layers: list[list[Cell]]) -> None:
     """Move cells towards their neighbours, keeping their order, and start the whole at 0."""
-    for layer in (layers + layers[::-1]) * 20:
+    for layer in (layers + layers[::-1]) * 60:
         _pack(layer, [_wish(cell, True, True) for cell in layer])
     left = min(cell.x for layer in layers for cell in layer)
     for cell in itertools.chain(*layers):
@@ -121,13 +121,15 @@ def _untangle(layer: list[Cell]) -> None:
 def _pack(layer: list[Cell], wishes: list[float]) -> None:
     """The positions nearest to the wishes at which no cells overlap: crowded neighbours move as a block."""
     offsets = list(itertools.accumulate((cell.width + GAP for cell in layer), initial=0.0))
-    blocks: list[tuple[float, int]] = []
-    for wish, offset in zip(wishes, offsets, strict=False):
-        total, count = wish - offset, 1
-        while blocks and blocks[-1][0] / blocks[-1][1] > total / count:
-            total, count = total + blocks[-1][0], count + blocks.pop()[1]
-        blocks.append((total, count))
-    shifts = [total / count for total, count in blocks for _ in range(count)]
+    blocks: list[tuple[float, int, int]] = []  # Each has a shift, a weight and a count of cells.
+    for cell, wish, offset in zip(layer, wishes, offsets, strict=False):
+        shift, weight, count = wish - offset, sum(link.stiffness for link in cell.above + cell.below) or 1, 1
+        while blocks and blocks[-1][0] > shift:
+            other, its_weight, its_count = blocks.pop()
+            shift = (shift * weight + other * its_weight) / (weight + its_weight)
+            weight, count = weight + its_weight, count + its_count
+        blocks.append((shift, weight, count))
+    shifts = [shift for shift, _, count in blocks for _ in range(count)]
     for cell, shift, offset in zip(layer, shifts, offsets, strict=False):
         cell.x = shift + offset
 

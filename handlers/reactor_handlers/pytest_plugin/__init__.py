@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 _RUNS_SHOWN = 3
-_WATCH = pytest.StashKey["Watch"]()
+_WATCH: "pytest.StashKey[Watch]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

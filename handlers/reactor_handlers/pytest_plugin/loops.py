@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from reactor.testing import VirtualClock
     from reactor_handlers.pytest_plugin.holding import Holder
 
-CLOCK = pytest.StashKey["VirtualClock"]()
+CLOCK: "pytest.StashKey[VirtualClock]" = pytest.StashKey()
 _LOOP_SCOPES = ("function", "class", "module", "package", "session")
 
 

@@ -21,7 +21,7 @@ from reactor.runtime.writer import header_of
 from reactor.testing.checking.agent_moves import AgentMoves, late_result
 from reactor.testing.checking.report import Bounds
 from reactor.testing.checking.traces import record
-from reactor.testing.checking.walk import Fault, Move, Node
+from reactor.testing.checking.walk import Flaw, Move, Node
 from reactor.testing.promises import STEP_PROMISES, Memory, observe, remember, replayable
 
 _TURN_TIMEOUT = frozenset(["turn_timeout"])
@@ -57,13 +57,13 @@ class AgentWorld:
         yield from self._moves(node)
         yield from (Move(event, outside=True) for event in node.notes.late.values())
 
-    def judge(self, node: Node) -> Fault | None:
+    def judge(self, node: Node) -> Flaw | None:
         assert node.parent
         before, notes = node.parent.step.snapshot, node.parent.notes
         seen = observe(before, node.step, notes.memory)
         for name, promise in STEP_PROMISES.items():
             if how := promise(seen):
-                return Fault(name, "", how)
+                return Flaw(name, "", how)
         memory, late = remember(seen), notes.late
         if memory.cancelled is not notes.memory.cancelled:
             for token in node.step.cancel:
@@ -96,7 +96,7 @@ class AgentWorld:
             )
         return snapshot.state, len(c.accepted), inbox, progress, here
 
-    def inspect(self, node: Node) -> Iterator[Fault]:
+    def inspect(self, node: Node) -> Iterator[Flaw]:
         snapshot = node.step.snapshot
         if node.parent:
             node.notes.journal = (*node.parent.notes.journal, record(node.parent.step.snapshot, node.step))
@@ -105,9 +105,9 @@ class AgentWorld:
         except JournalError as error:
             how = str(error)
         if how:
-            yield Fault("Replayable", "", how)
+            yield Flaw("Replayable", "", how)
         if waits := self._untimed(snapshot):
-            yield Fault("no timeout", waits, f"{snapshot.state} can wait for ever on {waits} work")
+            yield Flaw("no timeout", waits, f"{snapshot.state} can wait for ever on {waits} work")
 
     def _untimed(self, snapshot: Snapshot[Conversation]) -> str | None:
         plan = snapshot.plan

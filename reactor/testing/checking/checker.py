@@ -18,7 +18,7 @@ from reactor.testing.checking.agent_world import AgentWorld
 from reactor.testing.checking.machine_world import MachineWorld, OpenGuardWorld
 from reactor.testing.checking.report import Bounds, CheckReport, Finding
 from reactor.testing.checking.traces import agent_scenario, machine_scenario
-from reactor.testing.checking.walk import Fault, Invariant, Walk, World
+from reactor.testing.checking.walk import Flaw, Invariant, Walk, World
 
 _RACES = "Races in the loop, and effects such as callbacks. Those are the sweep's job."
 _TIME = "Time: any timer may fire at any moment, so a trace may need other durations than yours."
@@ -110,10 +110,10 @@ def _mistakes(
 
 
 def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Bounds) -> CheckReport:
-    faults = list(walk.faults.values())
+    flaws = list(walk.flaws.values())
     if walk.complete:
         unused = [COMPACTING] * (agent.compaction is None) + ["TOOL_CALL"] * (not bounds.calls)
-        faults += [fault for fault in _unreachable(walk) if fault.subject not in unused]
+        flaws += [flaw for flaw in _unreachable(walk) if flaw.subject not in unused]
     findings = [
         Finding(
             f.kind,
@@ -121,7 +121,7 @@ def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Boun
             tuple(f.trace),
             agent_scenario(world.machine, world.seed, f.trace) if f.trace else None,
         )
-        for f in faults
+        for f in flaws
     ]
     counts = [
         _count(bounds.turns, "turn", "turns"),
@@ -150,14 +150,12 @@ def _machine_report(
     findings: dict[tuple[str, str], Finding] = {}
     for walk in reversed(walks):  # A trace that the real guards allow is the better one to show.
         whole = [*_unreachable(walk), *_dead_ends(walk, resting)] if walk.complete else []
-        for fault in (*walk.faults.values(), *whole):
-            scenario = machine_scenario(walk.world.first.step, fault.trace, walk is not walks[0])
-            finding = Finding(
-                fault.kind, fault.message, tuple(fault.trace), scenario if fault.trace else None
-            )
-            findings.setdefault((fault.kind, fault.subject), finding)
+        for flaw in (*walk.flaws.values(), *whole):
+            scenario = machine_scenario(walk.world.first.step, flaw.trace, walk is not walks[0])
+            finding = Finding(flaw.kind, flaw.message, tuple(flaw.trace), scenario if flaw.trace else None)
+            findings.setdefault((flaw.kind, flaw.subject), finding)
     if len(walks) == 1:
-        within = "none: runs of any length, with each guard going both ways"
+        within = "runs of any length, with each guard going both ways"
         guards = "The inside of guards and updates: a cycle that a guard has a say in is taken to end."
     else:
         length = "any length" if walks[1].complete else f"up to {_count(bounds.events, 'event', 'events')}"
@@ -174,15 +172,15 @@ def _machine_report(
     return CheckReport(machine.name, within, states, steps, _sorted(findings.values()), untaken, unseen)
 
 
-def _unreachable(walk: Walk) -> Iterator[Fault]:
+def _unreachable(walk: Walk) -> Iterator[Flaw]:
     machine = walk.world.machine
     reached = {name for node in walk.nodes for name in machine.lineage(node.step.snapshot.state)}
     for name, state in machine.states.items():
         if name not in reached and (state.parent is None or state.parent in reached):
-            yield Fault("unreachable", name, f"no run reaches state '{name}'")
+            yield Flaw("unreachable", name, f"no run reaches state '{name}'")
 
 
-def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Fault]:
+def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Flaw]:
     machine = walk.world.machine
     can_end = any(state.final for state in machine.states.values())
     for trap in walk.traps():
@@ -190,7 +188,7 @@ def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Fault]:
         if machine.states[names[0]].final or any(resting.intersection(machine.lineage(n)) for n in names):
             continue
         if len(names) == 1 and (len(machine.states) > 1 or not machine.rows):
-            yield Fault(
+            yield Flaw(
                 "dead end",
                 names[0],
                 f"state '{names[0]}' is not final, and no event leads out",
@@ -198,7 +196,7 @@ def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Fault]:
             )
         elif can_end:
             how = f"no final state can be reached from {', '.join(map(repr, map(str, names)))}"
-            yield Fault("dead end", " ".join(sorted(names)), how, trap[0].trace)
+            yield Flaw("dead end", " ".join(sorted(names)), how, trap[0].trace)
 
 
 def _untaken(machine: Machine[Any], walk: Walk) -> tuple[Row, ...]:

@@ -12,7 +12,7 @@ from reactor.errors import DataError
 from reactor.journal.codec import encode
 from reactor.machine.parts import DENIED, FAILED, INTERRUPT, TIMEOUT, Callback, Event, Transition, name_of
 from reactor.machine.table import Machine
-from reactor.testing.checking.walk import Fault, Move, Node
+from reactor.testing.checking.walk import Flaw, Move, Node
 
 _LOOP_DATA = {FAILED: "it broke", INTERRUPT: "interrupted", DENIED: {"event": "", "reason": "a hook said no"}}
 
@@ -58,30 +58,30 @@ class MachineWorld:
         """Whether a guard that the checker cannot see into has a say in this event."""
         return False
 
-    def judge(self, node: Node) -> Fault | None:
+    def judge(self, node: Node) -> Flaw | None:
         assert node.parent
         node.notes, before = _frozen(node.step.snapshot.context), node.parent.step.snapshot
         if (now := _frozen(before.context)) == node.parent.notes:
             return None
         node.parent.notes = now
         how = f"{node.step.event.name!r} in {before.state} changed the context in place; return a new one"
-        return Fault("error", "in place", how)
+        return Flaw("error", "in place", how)
 
     def key(self, node: Node) -> Hashable:
         state, plan = node.step.snapshot.state, node.step.snapshot.plan
         working = frozenset(job.owner for job in plan.jobs.values())
         return state, node.notes, working, frozenset(timer.owner for timer in plan.timers.values())
 
-    def inspect(self, node: Node) -> Iterator[Fault]:
+    def inspect(self, node: Node) -> Iterator[Flaw]:
         machine, state, plan = self.machine, node.step.snapshot.state, node.step.snapshot.plan
         if plan.timers or not machine.expected(state) or self._resting.intersection(machine.lineage(state)):
             return
         if working := [machine.states[job.owner or ""].execute for job in plan.jobs.values()]:
-            yield Fault("no timeout", state, f"state '{state}' can wait for ever on {name_of(working[0])}")
+            yield Flaw("no timeout", state, f"state '{state}' can wait for ever on {name_of(working[0])}")
         elif state != machine.initial:
             events = " or ".join(machine.expected(state))
             how = f"state '{state}' can wait for ever for {events}; give it a timeout, or name it as resting"
-            yield Fault("no timeout", state, how)
+            yield Flaw("no timeout", state, how)
 
     def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
         timers = taken.snapshot.plan.timers

@@ -9,7 +9,7 @@ from reactor.core.limits import is_amount
 from reactor.errors import BuildError
 from reactor.machine.parts import Row
 from reactor.spelling import checks_keywords
-from reactor.testing.scenario import Scenario
+from reactor.testing.scenarios.scenario import Scenario
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

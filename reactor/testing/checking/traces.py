@@ -14,7 +14,7 @@ from reactor.journal.codec import encode
 from reactor.machine.parts import INTERRUPT
 from reactor.machine.table import Machine
 from reactor.runtime.writer import header_of, record_of
-from reactor.testing.scenario import Behaviour, EventLine, Fault, Scenario
+from reactor.testing.scenarios.scenario import Behaviour, EventLine, Fault, Scenario
 
 _TIMEOUTS = ("turn_timeout", "model_timeout", "stall_timeout", "tool_timeout", "approval_timeout")
 _LONG = 60.0  # Longer than all the rest of a trace, so that no other timer of its kind fires first.

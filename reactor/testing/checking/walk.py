@@ -48,7 +48,7 @@ class Node(Struct, eq=False):
         return steps[::-1]
 
 
-class Fault(Struct, frozen=True):
+class Flaw(Struct, frozen=True):
     """A finding before its trace is told. Of those with the same kind and subject, the first is kept."""
 
     kind: str
@@ -69,13 +69,13 @@ class World(Protocol):
 
     def moves(self, node: Node) -> Iterable[Move]: ...
 
-    def judge(self, node: Node) -> Fault | None:
+    def judge(self, node: Node) -> Flaw | None:
         """What is wrong with the step that led here. It also fills in the node's notes."""
 
     def key(self, node: Node) -> Hashable:
         """Runs that end with the same key go on alike, so only the first is followed."""
 
-    def inspect(self, node: Node) -> Iterable[Fault]:
+    def inspect(self, node: Node) -> Iterable[Flaw]:
         """What is wrong with a state that is new."""
 
     def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
@@ -88,7 +88,7 @@ class Walk:
     ) -> None:
         self.world, self._invariants, self._most, self._progress = world, invariants, most, progress
         self.nodes = [world.first]
-        self.faults: dict[tuple[str, str], Fault] = {}
+        self.flaws: dict[tuple[str, str], Flaw] = {}
         self.rows: set[int] = set()
         self.steps = 0
         self.complete = True  # No run was cut short, by a bound or by a fault.
@@ -102,12 +102,12 @@ class Walk:
             if len(self.nodes) > self._most:
                 self.complete = False
                 message = f"there are more than {self._most:,} states; lower a bound, or raise `states`"
-                self._note(Fault("gave up", "", message), self.world.first)
+                self._note(Flaw("gave up", "", message), self.world.first)
                 break
             if index % 200 == 0:
                 self._progress(index, len(self.nodes))
-            for fault in self.world.inspect(node):
-                self._note(fault, node)
+            for flaw in self.world.inspect(node):
+                self._note(flaw, node)
             self._onward.append(set())
             if node.depth >= self.world.deepest:
                 self.complete = False
@@ -132,10 +132,10 @@ class Walk:
         child = Node(taken, node, node.depth + 1, spent)
         if taken.route:
             self.rows.add(id(taken.route.row))
-        fault = world.judge(child)
-        for each in [fault] if fault else self._broken_invariants(child) if self._invariants else ():
-            self._note(fault := each, child)
-        if fault:
+        flaw = world.judge(child)
+        for each in [flaw] if flaw else self._broken_invariants(child) if self._invariants else ():
+            self._note(flaw := each, child)
+        if flaw:
             self.complete = False
         elif taken.kind != "stale":
             self._onward[index].add(target := self._place(child))
@@ -152,7 +152,7 @@ class Walk:
                 return skip(before, event, time) if event.token in before.plan.timers else None
             self.complete = False
             message = f"the next event, {event.name!r}, fails in {before.state}: {describe(error)}"
-            self._note(Fault("error", describe(error), message), node)
+            self._note(Flaw("error", describe(error), message), node)
             return None
 
     def _place(self, node: Node) -> int:
@@ -165,7 +165,7 @@ class Walk:
         self.nodes.append(node)
         return alike[-1]
 
-    def _broken_invariants(self, node: Node) -> Iterator[Fault]:
+    def _broken_invariants(self, node: Node) -> Iterator[Flaw]:
         snapshot = node.step.snapshot
         run = Saved("check", snapshot.state, snapshot.seq, snapshot)
         for index, invariant in enumerate(self._invariants):
@@ -177,18 +177,16 @@ class Walk:
             except Exception as error:
                 why = f": it raised {describe(error)}"
             if why is not None:
-                yield Fault(
+                yield Flaw(
                     "invariant", str(index), f"{name_of(invariant)} does not hold in {snapshot.state}{why}"
                 )
 
-    def _note(self, fault: Fault | None, node: Node) -> None:
-        if fault and (fault.kind, fault.subject) not in self.faults:
-            self.faults[fault.kind, fault.subject] = Fault(
-                fault.kind, fault.subject, fault.message, node.trace
-            )
+    def _note(self, flaw: Flaw | None, node: Node) -> None:
+        if flaw and (flaw.kind, flaw.subject) not in self.flaws:
+            self.flaws[flaw.kind, flaw.subject] = Flaw(flaw.kind, flaw.subject, flaw.message, node.trace)
 
     def _note_cycle(self, cycle: Sequence[Edge]) -> None:
         states = [self.nodes[edge.source].step.snapshot.state for edge in cycle]
         way = "".join(f"{state} --{edge.event.name}--> " for state, edge in zip(states, cycle, strict=True))
         message = f"it can go round by itself for ever: {way}{states[0]}"
-        self._note(Fault("no backstop", " ".join(sorted(set(states))), message), self.nodes[cycle[0].source])
+        self._note(Flaw("no backstop", " ".join(sorted(set(states))), message), self.nodes[cycle[0].source])
