@@ -25,6 +25,11 @@ def refusals(api, body):
         return [f"a field is missing or has the wrong type: {error!r}"]
 
 
+def chunk_count(api, answer):
+    body = {"model": "test", "messages": [], "stream_options": {"include_usage": True}}
+    return len(list(_APIS[api].chunks(answer, body, 0)))
+
+
 class Request(NamedTuple):
     api: str
     body: dict

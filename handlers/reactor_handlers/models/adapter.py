@@ -24,7 +24,12 @@ _DRAIN_SECONDS = 0.25
 
 
 class Adapter(abc.ABC):
-    """A model behind an official SDK."""
+    """A model behind an official SDK.
+
+    Attributes:
+        name: The model that is asked for.
+        provider: `API@host`, as in its replies.
+    """
 
     _api: ClassVar[str]
     _prefix: ClassVar[str]  # Of the SDK's environment variables.
@@ -49,8 +54,8 @@ class Adapter(abc.ABC):
             self._base_url, self._api_key = self._checked(base_url, api_key)
         url = self._client().base_url
         self._address = f"{url.scheme}://{url.netloc.decode()}"
-        self._provider = f"{self._api}@{url.host}"
-        self._transcript = Transcript(self._convert, self._provider)
+        self.provider = f"{self._api}@{url.host}"
+        self._transcript = Transcript(self._convert, self.provider)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -127,7 +132,7 @@ class Adapter(abc.ABC):
 
     def _is_own(self, reply: Reply) -> bool:
         """Whether a reply's opaque parts mean anything to this server."""
-        return reply.provider in (self._provider, self._api)
+        return reply.provider in (self.provider, self._api)
 
     def _with_settings(self, body: Json, request: ModelRequest, no_calls: Any = "none") -> Json:
         """The body with the user's settings merged in. A setting of None takes a field out."""

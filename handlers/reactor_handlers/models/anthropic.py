@@ -76,7 +76,7 @@ class Anthropic(Adapter):
         for _ in range(_MOST_PAUSES):
             await self._read(client, body | resumed, reader, request)
             if reader.end_message() != "pause_turn":
-                return reader.reply(self._provider, self.name, first)
+                return reader.reply(self.provider, self.name, first)
             resumed = {"messages": [*body["messages"], {"role": "assistant", "content": reader.content}]}
             resumed |= {"container": reader.container} if reader.container else {}
         raise ModelError(f"the server paused {_MOST_PAUSES} times in one reply")

@@ -42,13 +42,13 @@ class OpenAIChat(OpenAIAdapter):
         }
         reader = ChatReader()
         await self._read(client, self._with_settings(body, request), reader, request)
-        return reader.reply(self._provider, self.name)
+        return reader.reply(self.provider, self.name)
 
     def _response_format(self, request: ModelRequest) -> Json | None:
         # Other servers hold every token to the format, which would leave the model no way to call a tool.
         calls_barred = not request.tools or request.tool_choice == "none"
         if (wanted := answer_format(request)) and (
-            calls_barred or self._provider.endswith("@api.openai.com")
+            calls_barred or self.provider.endswith("@api.openai.com")
         ):
             return {"type": "json_schema", "json_schema": wanted}
         return None
@@ -78,10 +78,7 @@ class OpenAIChat(OpenAIAdapter):
     def _assistant(self, reply: Reply, ids: Ids) -> list[Json]:
         own = self._is_own(reply)
         fields = {name: value for block in reply.blocks if own for name, value in block.items()}
-        content: Any = reply.text or None
-        if thinking := fields.get("content"):
-            content = [*thinking, {"type": "text", "text": reply.text}] if reply.text else thinking
-        message: Json = fields | {"role": "assistant", "content": content}
+        message: Json = fields | {"role": "assistant", "content": reply.text or None}
         for call, call_id in zip(reply.tool_calls, ids, strict=True):
             extra = (own and call.extra) or {}
             function = {"name": safe_name(call), "arguments": msgspec.json.encode(call.arguments).decode()}

@@ -126,7 +126,7 @@ class ChatReader:
         fields = self._fields | {name: joined(pieces) for name, pieces in self._reasoning.items()}
         if self._details:
             fields["reasoning_details"] = [_whole_detail(pieces) for pieces in self._details]
-        if thinking := joined(self._thinking):
+        if thinking := joined(self._thinking):  # Kept to be read. The text takes its place in a request.
             fields["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}]
         return Reply(
             text=joined(self._text),

@@ -53,7 +53,7 @@ class OpenAIResponses(OpenAIAdapter):
         }
         reader = _ResponsesReader()
         await self._read(client, self._with_settings(body, request), reader, request)
-        return reader.reply(self._provider, self.name)
+        return reader.reply(self.provider, self.name)
 
     def _convert(self, message: Message, ids: Ids) -> list[Json]:
         if message.role == "user":
