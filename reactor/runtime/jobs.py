@@ -52,7 +52,7 @@ class Jobs:
         plan = loop.snapshot.plan
         if loop.closed:
             return
-        if (self.pending or self._preempted) and not loop.mailbox.holds:
+        if (self.pending or self._preempted) and not (loop.mailbox.holds or loop.pump.stopping):
             while self._preempted:  # Events ahead of an interrupt can take away the row foreseen for it.
                 task = self._preempted.pop()
                 if self.tasks.get(task.token) is task:

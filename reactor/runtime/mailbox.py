@@ -44,6 +44,11 @@ class Letter:
         self.answer: Snapshot[Any] | None = None
         self.error: BaseException | None = None
 
+    @property
+    def holds(self) -> bool:
+        """Whether it bars new work from starting, until it is committed."""
+        return self.stops or self.origin == "interrupt"
+
     def wake_sender(self) -> None:
         if self.sender is not None:
             self.sender.set()
@@ -57,14 +62,14 @@ class Mailbox:
         self.raised: list[Letter] = []
         self.urgent: list[Letter] = []
         self.user: list[Letter] = []
-        self.holds = 0  # Letters waiting that bar new work from starting.
+        self.holds = 0  # How many of the letters here hold.
         self.overtaking = False  # A hook was cut short: what cut it goes ahead of a due event.
 
     def __bool__(self) -> bool:
         return bool(self.raised or self.urgent or self.user)
 
     def put(self, letter: Letter) -> None:
-        self.holds += letter.stops or letter.origin == "interrupt"
+        self.holds += letter.holds
         if letter.origin == "user":
             self.user.append(letter)
         else:
@@ -80,7 +85,7 @@ class Mailbox:
             letter = self.urgent.pop(0)
         else:
             return self.user.pop(0) if self.user else None
-        self.holds -= letter.stops or letter.origin == "interrupt"
+        self.holds -= letter.holds
         return letter
 
     def take_user(self, names: tuple[str, ...]) -> Letter | None:

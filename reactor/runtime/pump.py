@@ -45,6 +45,10 @@ class Pump:
         return bool(self.in_hand or self._aside or self._left_behind)
 
     @property
+    def stopping(self) -> bool:
+        return self.in_hand is not None and self.in_hand.holds and self.in_hand.answer is None
+
+    @property
     def is_caller(self) -> bool:
         """Whether the code that asks is a hook or callback that the pump is waiting for."""
         return self.in_hand is not None and _handling.get() is self.in_hand

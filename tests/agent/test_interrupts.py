@@ -166,3 +166,21 @@ async def test_an_interrupt_cancels_a_waiting_hook_and_keeps_what_it_held_up(hoo
     result = await interrupted(Agent(ScriptedModel(line), tools=[wait], hooks=[hook]))
     assert [(m.role, m.status) for m in result.messages[1:]] == kept
     assert not result.messages[1].partial
+
+
+@on_both_backends
+async def test_a_call_does_not_start_while_the_interrupt_waits_on_a_hook_of_its_own():
+    started = []
+
+    async def pay():
+        started.append(True)
+
+    @after(event="tool_needed")
+    async def stop_and_linger(t):
+        session.interrupt()
+        await anyio.sleep(1)
+
+    hooks = [stop_and_linger, before(slow, event="interrupt")]
+    async with Agent(ScriptedModel(call("pay")), tools=[pay], hooks=hooks).session() as session:
+        await session.send("Go")
+    assert (started, statuses(session.messages)) == ([], ["cancelled"])
