@@ -1,0 +1,248 @@
+"""The blocks with which a host marks one turn's model steps and tool calls."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+
+from reactor.agent import intake, work
+from reactor.agent.context import ModelRequest
+from reactor.agent.pure.calls import CUT_OFF, NEVER_STARTED, result_for
+from reactor.agent.pure.events import Stop
+from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult
+from reactor.agent.pure.turns import limit_reached
+from reactor.agent.rendezvous import Rendezvous, Visit
+from reactor.agent.result import Result, result_of
+from reactor.agent.session import Session
+from reactor.errors import Closed, EventDeclined, ModelError, ToolError, TurnError, describe, encodable
+from reactor.machine.five_rows import RESPONDING
+from reactor.machine.parts import Event
+from reactor.runtime.mailbox import Letter
+
+ANOTHER_STEP = "The host did not take this answer, and asked for another."
+current_turn: ContextVar["TrackedTurn | None"] = ContextVar("reactor_tracked_turn", default=None)
+
+
+class ModelStep:
+    """One model step of a tracked turn.
+
+    Attributes:
+        request: As the `before_model` hooks left it. Pass streamed text to `request.stream`.
+        reply: After the block, the reply as hooks left it and the journal holds it. Go on with this one.
+        feedback: After the block, a hook's reason for denying the answer. Send it to the model.
+    """
+
+    def __init__(self, request: ModelRequest) -> None:
+        self.request, self.reply = request, Reply()
+        self.feedback: str | None = None
+        self._provided: Reply | None = None
+
+    def provide(self, reply: Reply) -> None:
+        """Say what the model answered."""
+        self._provided = intake.reply(reply)
+
+
+class ToolUse:
+    """One call of a tracked turn, which the journal names as started.
+
+    Attributes:
+        arguments: As the `before_tool` hooks left them. Run the tool with these.
+        result: After the block, the result as hooks left it and the journal holds it.
+    """
+
+    def __init__(self, call: ToolCall, arguments: dict[str, Any]) -> None:
+        self._call, self.arguments = call, intake.changed_call(call, arguments).arguments
+        self.result = intake.result(call, None)
+
+    def provide(self, result: Any) -> None:
+        """Say what the tool returned."""
+        self.result = intake.result(self._call, result)
+
+
+class TrackedTurn:
+    """A turn that the host is running. Made by `Tracker.turn`.
+
+    Attributes:
+        text: The user's message, as hooks left it.
+    """
+
+    def __init__(self, session: Session[Any], driver: Rendezvous, number: int, text: str) -> None:
+        self._session, self._driver, self._number, self.text = session, driver, number, text
+        self._one_step = anyio.Lock()
+        self._unmarked: list[ToolCall] = []
+        self._batch_at = 0
+        self._broken: tuple[Visit, str] | None = None  # A step that the host may try again.
+
+    @staticmethod
+    def current() -> "TrackedTurn":
+        """The turn whose block the caller is in, for code that a host library calls.
+
+        Raises:
+            Closed: There is none. Within a tool call there is none either.
+        """
+        if (turn := current_turn.get()) is None:
+            raise Closed("no turn is being tracked here; run this inside `async with tracker.turn(text)`")
+        return turn
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The whole conversation so far."""
+        return self._driver.conversation.messages
+
+    @property
+    def result(self) -> Result[str]:
+        """How the turn ended, once its block has."""
+        c = self._driver.conversation
+        if (ending := c.endings.find(self._number)) is None:
+            raise RuntimeError("the turn is not over; read its result after its block")
+        return result_of(c, ending)
+
+    @contextlib.asynccontextmanager
+    async def model_step(self) -> AsyncIterator[ModelStep]:
+        """Mark one request to the model. Calls of the last reply that were never marked are `cancelled`.
+
+        An error leaves the block as itself, and another step after it counts against `model_retries`.
+
+        Raises:
+            TimeoutError: `model_timeout` or `stall_timeout` cancelled the block, and a retry is allowed.
+        """
+        driver = self._driver
+        async with self._one_step:
+            token, visit = await self._next_step()
+            step, first = ModelStep(visit.given), len(driver.conversation.messages)
+            try:
+                with visit.scope:
+                    yield step
+                    if step._provided is None:
+                        raise RuntimeError("a model step must end with step.provide(reply)")
+            except BaseException as error:
+                self._broken = visit, describe(error)
+                raise
+            visit.made = step._provided
+            await self._until(lambda: token not in driver.loop.snapshot.plan.jobs)
+            added = driver.conversation.messages[first:]
+            if not (added and isinstance(added[0], Reply)):
+                raise TimeoutError("the model step timed out")
+            step.reply, self._unmarked, self._batch_at = added[0], list(added[0].tool_calls), first
+            step.feedback = added[1].text if len(added) > 1 and added[1].source == "feedback" else None
+
+    @contextlib.asynccontextmanager
+    async def tool_call(self, call: ToolCall) -> AsyncIterator[ToolUse]:
+        """Mark one call. Entering waits for its hooks and any approval. An error leaves the block as itself.
+
+        A call that the last reply did not make is first journalled as a step of its own.
+
+        Raises:
+            ToolError: With the text to give the model. On entry: the call is refused, and the block does
+                not run. On exit: it timed out, or a hook withheld its result.
+        """
+        if (known := self._claim(call)) is None:
+            async with self.model_step() as step:
+                step.provide(Reply(tool_calls=(call,)))
+            if not self._unmarked:
+                raise ToolError("A hook took this call away.")
+            known = self._unmarked.pop(0)
+        driver, batch_at, visit = self._driver, self._batch_at, Visit()
+        driver.visits[f"tool:{known.id}"] = visit
+
+        def result() -> Any:
+            return self._result_of(known, batch_at)
+
+        try:
+            await self._until(lambda: visit.given is not None or result())
+            if result():
+                raise ToolError(result().text)
+            use, outer = ToolUse(known, visit.given), current_turn.set(None)
+            try:
+                with visit.scope:
+                    yield use
+                    visit.made = use.result
+            except Exception as error:
+                visit.made = work.call_failure(known, error)
+                await driver.until(result)
+                raise
+            finally:
+                current_turn.reset(outer)
+        except anyio.get_cancelled_exc_class():
+            began = visit.given is not None
+            cut = result_for(known, *(("unknown", CUT_OFF) if began else ("cancelled", NEVER_STARTED)))
+            visit.made = visit.made or cut
+            driver.loop.waiters.wake_readers()
+            raise
+        await self._until(result)
+        use.result = result()
+        if use.result.status in ("denied", "timeout"):
+            raise ToolError(use.result.text)
+
+    def skip(self, call: ToolCall, reason: str) -> None:
+        """Give an `error` result to a call that the host will not run, such as one with bad arguments."""
+        if known := self._claim(call):
+            self._driver.skipped[known.id] = result_for(known, "error", encodable(reason))
+            self._driver.loop.waiters.wake_readers()
+
+    def _claim(self, call: ToolCall) -> ToolCall | None:
+        """The last reply's own form of this call. Its id differs if the model's was empty or repeated."""
+        named = [each for each in self._unmarked if each.name == call.name]
+        found = [each for each in named if each.id == call.id]
+        found = found or [each for each in named if each.arguments == call.arguments]
+        if found:
+            self._unmarked.remove(found[0])
+        return found[0] if found else None
+
+    def _result_of(self, call: ToolCall, batch_at: int) -> ToolResult | None:
+        c = self._driver.conversation
+        size = len(c.messages[batch_at].tool_calls)
+        results = [
+            *c.messages[batch_at + 1 : batch_at + 1 + size],
+            *(each.result for each in c.calls if each.phase == "done"),
+        ]
+        return next((r for r in results if isinstance(r, ToolResult) and r.call_id == call.id), None)
+
+    async def _next_step(self) -> tuple[str, Visit]:
+        driver = self._driver
+        self._stop_if_over()
+        while self._unmarked:
+            call = self._unmarked.pop()
+            driver.skipped[call.id] = result_for(call, "cancelled", NEVER_STARTED)
+        if self._broken:
+            (broken, why), self._broken = self._broken, None
+            broken.made = ModelError(why, retryable=True, retry_after=0)
+        if driver.loop.snapshot.state == RESPONDING:
+            await self._reopen()
+
+        def unvisited() -> str | None:
+            asking = driver.conversation.running.asking
+            return None if asking in driver.visits else asking
+
+        while True:
+            await self._until(unvisited)
+            token, visit = unvisited() or "", Visit()
+            driver.visits, driver.skipped = {token: visit}, {}
+            await self._until(lambda: visit.given or unvisited())  # noqa: B023
+            if not unvisited():
+                return token, visit
+
+    async def _reopen(self) -> None:
+        """The host goes on past an answer, which to the table is steering."""
+        if limit := limit_reached(self._driver.conversation):
+            await self._end(Event("aborted", Stop(reason=f"the host asked for another step past {limit}")))
+        else:
+            await self._session.notify(ANOTHER_STEP, source="feedback", wake=True)
+            self._driver.may_respond = True
+
+    async def _end(self, event: Event) -> None:
+        with contextlib.suppress(EventDeclined):
+            await self._driver.loop.send(Letter(event, "interrupt"))
+
+    def _is_over(self) -> bool:
+        return self._driver.conversation.endings.find(self._number) is not None
+
+    def _stop_if_over(self) -> None:
+        if self._is_over():
+            raise TurnError(self.result.outcome, self.result.error)
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        await self._driver.until(lambda: self._is_over() or condition())
+        self._stop_if_over()

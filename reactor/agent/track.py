@@ -1,0 +1,149 @@
+"""`track()`: the live loop, for a host that keeps a loop of its own and does the work itself."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from typing import Any
+
+import anyio
+
+from reactor.agent.driver import Approver
+from reactor.agent.marks import TrackedTurn, current_turn
+from reactor.agent.pure.events import Approval, Stop
+from reactor.agent.pure.messages import Image, Message
+from reactor.agent.rendezvous import Rendezvous
+from reactor.agent.session import Session
+from reactor.agent.updates import Update
+from reactor.core.limits import Limits, checked_limits
+from reactor.errors import TurnError, describe
+from reactor.journal.file import JournalLike
+from reactor.machine.five_rows import RESPONDING
+from reactor.machine.parts import INTERRUPT, Event
+from reactor.runtime.hooks import Hook
+from reactor.spelling import checks_keywords
+
+
+class Tracker:
+    """A conversation that the host runs. Made by `track()`. Its other members are as a `Session`'s."""
+
+    def __init__(self, session: Session[Any], driver: Rendezvous) -> None:
+        self._session, self._driver, self._one_turn = session, driver, anyio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def turn(self, text: str, *, images: Iterable[Image] = ()) -> AsyncIterator[TrackedTurn]:
+        """Mark one turn, after any that is running.
+
+        An interrupt, a limit or a hook that ends the turn cancels the block, which then ends quietly:
+        see `turn.result`. The host's own error ends the turn `failed`, and leaves the block as itself.
+        """
+        driver = self._driver
+        async with self._one_turn:
+            with anyio.CancelScope(shield=True):  # Once it is accepted, only this block can end the turn.
+                sent = await self._session.send(text, images=images)
+            turn, scope = TrackedTurn(self._session, driver, sent.id, text), anyio.CancelScope()
+            driver.on_step = lambda: scope.cancel() if sent.done else None
+            end: Event | None = Event(INTERRUPT, Stop(reason="the host left the turn before an answer"))
+            outer = current_turn.set(turn)
+            try:
+                await driver.until(lambda: sent.done or driver.conversation.turn)
+                if running := driver.conversation.turn:
+                    turn.text = driver.conversation.messages[running.first].text
+                with scope:
+                    driver.on_step()
+                    yield turn
+                    end = None if self.state == RESPONDING else end
+            except Exception as error:
+                if not (sent.done and _is_stop(error)):
+                    end = Event("failed", Stop(reason=describe(error)))
+                    raise
+            finally:
+                current_turn.reset(outer)
+                driver.on_step = None
+                with anyio.CancelScope(shield=True):
+                    await self._finish(turn, end)
+
+    async def _finish(self, turn: TrackedTurn, end: Event | None) -> None:
+        driver = self._driver
+        if not (driver.loop.closed or turn._is_over()):
+            if end:
+                await turn._end(end)
+            driver.may_respond = end is None
+            await driver.until(turn._is_over)
+        driver.may_respond = False
+
+    @property
+    def id(self) -> str:
+        """The conversation's name in its journal and log."""
+        return self._session.id
+
+    @property
+    def state(self) -> str:
+        """The state of the turn table."""
+        return self._session.state
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The whole conversation, with every call answered once a turn is over."""
+        return self._session.messages
+
+    @property
+    def approvals(self) -> list[Approval]:
+        """The calls that wait for `approve` or `deny`."""
+        return self._session.approvals
+
+    def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
+        """End the running turn, and cancel its block. A plain call, from any thread."""
+        self._session.interrupt(reason, delivered=delivered)
+
+    async def approve(self, id: str) -> None:
+        """Let a call in `approvals` enter its block."""
+        await self._session.approve(id)
+
+    async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
+        """Refuse a call in `approvals`."""
+        await self._session.deny(id, reason)
+
+    def updates(self, after: str | None = None) -> AsyncGenerator[Update, None]:
+        """What happens in the conversation, until the tracker closes."""
+        return self._session.updates(after)
+
+
+def _is_stop(error: BaseException) -> bool:
+    """Whether this is only how the turn's end reached blocks in the host's other tasks."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_stop, error.exceptions))
+    return isinstance(error, TurnError)
+
+
+@checks_keywords
+@contextlib.asynccontextmanager
+async def track(
+    *,
+    tools: Iterable[str] | None = None,
+    hooks: Iterable[Hook | Iterable[Hook]] = (),
+    limits: Limits | None = None,
+    journal: JournalLike | None = None,
+    deps: Any = None,
+    history: Iterable[Message] = (),
+    id: str | None = None,
+    approver: Approver | None = None,
+    log: Any = None,
+    log_data: bool = False,
+) -> AsyncIterator[Tracker]:
+    """Put the turn table, hooks, limits, interrupts and a journal around a loop that the host keeps.
+
+    The arguments are as for `Agent` and `Agent.session`, but for these.
+
+    Args:
+        tools: The names of the host's tools. Calls of others are then refused, and a hook that names
+            another is an error. By default any name is taken.
+        limits: The host decides how many calls run together, so `max_parallel_tools` does not apply.
+        journal: One that exists goes on. A turn that it leaves unfinished ends `interrupted`.
+    """
+    limits = dataclasses.replace(checked_limits(limits), max_parallel_tools=None)
+    driver = Rendezvous(tools, hooks, limits, deps, approver)
+    async with driver.agent._session(driver, journal, history, id, log, log_data) as session:
+        if driver.conversation.turn or driver.conversation.inbox:
+            session.interrupt("the host stopped during this turn")
+            await session.wait_until_idle()
+        yield Tracker(session, driver)

@@ -1,0 +1,249 @@
+"""A host that keeps its own loop gets the same table, hooks, limits, interrupts and journal."""
+
+import contextlib
+
+import anyio
+import pytest
+
+from reactor import (
+    Abort,
+    Agent,
+    Ask,
+    BuildError,
+    Closed,
+    Deny,
+    Limits,
+    MemoryJournal,
+    Replace,
+    Reply,
+    ToolCall,
+    ToolError,
+    TrackedTurn,
+    after_tool,
+    before,
+    before_model,
+    before_tool,
+    load,
+    track,
+)
+from reactor.testing import ScriptedModel
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+def calls(*seconds):
+    return [ToolCall(f"c{n}", "nap", {"seconds": s}) for n, s in enumerate(seconds)]
+
+
+async def nap(seconds: float) -> str:
+    if seconds < 0:
+        raise ValueError("no such nap")
+    await anyio.sleep(seconds)
+    return f"slept {seconds:g}"
+
+
+async def host(tracker, model, text="Go.", together=False):
+    """A loop of the host's own."""
+
+    async def run(call):
+        with contextlib.suppress(ToolError, ValueError):
+            async with turn.tool_call(call) as use:
+                use.provide(await nap(**use.arguments))
+
+    async with tracker.turn(text) as turn:
+        while True:
+            async with turn.model_step() as step:
+                step.provide(await model(step.request))
+            if not (step.reply.tool_calls or step.feedback):
+                break
+            async with anyio.create_task_group() as tasks:
+                for call in step.reply.tool_calls:
+                    tasks.start_soon(run, call) if together else await run(call)
+    return turn.result
+
+
+def statuses(result):
+    return [message.status for message in result.messages if message.role == "tool"]
+
+
+def first_only(verdict):
+    return lambda t: verdict if t.context.turn.steps == 1 else None
+
+
+CASES = {
+    "plain": ([calls(1, 2), "Done."], {}),
+    "a tool fails": ([calls(-1, 2), "Done."], {}),
+    "repeated ids": ([[*calls(1), *calls(2)], calls(3), "Done."], {}),
+    "tool timeout": ([calls(1, 20), "Done."], {"limits": Limits(tool_timeout=5)}),
+    "turn timeout": ([calls(1, 20), "Done."], {"limits": Limits(turn_timeout=5)}),
+    "max steps": ([calls(1), calls(2), "Done."], {"limits": Limits(max_steps=2)}),
+    "call denied": ([calls(1), "Done."], {"hooks": [before_tool(lambda call: Deny("no"), "nap")]}),
+    "call changed": ([calls(1), "Done."], {"hooks": [before_tool(lambda call: Replace({"seconds": 3}))]}),
+    "call aborts": ([calls(1), "Done."], {"hooks": [before_tool(lambda call: Abort("no"))]}),
+    "result changed": ([calls(1), "Done."], {"hooks": [after_tool(lambda result: Replace("***"))]}),
+    "result withheld": ([calls(1), "Done."], {"hooks": [after_tool(lambda result: Deny("secret"))]}),
+    "batch denied": ([calls(1, 2), "Done."], {"hooks": [before(first_only(Deny()), event="tool_needed")]}),
+    "false done": (["No.", "Done."], {"hooks": [before(first_only(Deny("more")), event="ready_to_respond")]}),
+    "message denied": (["Done."], {"hooks": [before(lambda t: Deny("rude"), event="user_message")]}),
+    "request aborts": (["Done."], {"hooks": [before_model(lambda request: Abort("no"))]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_the_conversation_is_the_one_that_reactors_own_loop_makes(case):
+    (script, options), journal = CASES[case], MemoryJournal()
+    own = await Agent(ScriptedModel(*script), tools=[nap], **options).run("Go.")
+    async with track(journal=journal, **options) as tracker:
+        result = await host(tracker, ScriptedModel(*script), together=True)
+    assert (result.outcome, result.error, result.messages) == (own.outcome, own.error, own.messages)
+    assert load(journal).messages == own.messages
+
+
+async def interrupted_at(seconds, model):
+    async with track() as tracker, anyio.create_task_group() as tasks:
+
+        async def stop():
+            await anyio.sleep(seconds)
+            tracker.interrupt()
+
+        tasks.start_soon(stop)
+        began = anyio.current_time()
+        result = await host(tracker, model)
+        assert (result.outcome, anyio.current_time() - began) == ("interrupted", pytest.approx(seconds))
+        assert (await host(tracker, ScriptedModel("Next."))).text == "Next."
+    return result
+
+
+async def test_an_interrupt_tells_finished_running_and_unstarted_calls_apart():
+    assert statuses(await interrupted_at(2, ScriptedModel(calls(1, 9, 1), "Done."))) == [
+        "ok",
+        "unknown",
+        "cancelled",
+    ]
+
+
+async def test_an_interrupt_keeps_the_text_streamed_so_far():
+    assert (await interrupted_at(1.5, ScriptedModel("one two three", word_delay=1))).text == "one two "
+
+
+async def test_a_tools_timeout_runs_from_when_the_host_starts_it():
+    async with track(limits=Limits(tool_timeout=5)) as tracker:
+        assert statuses(await host(tracker, ScriptedModel(calls(4, 4, 4), "Done."))) == ["ok"] * 3
+
+
+@pytest.mark.parametrize(("answer", "status"), [("approve", "ok"), ("deny", "denied")])
+async def test_a_call_waits_for_its_approval(answer, status):
+    async with track(hooks=[before_tool(lambda call: Ask())]) as tracker, anyio.create_task_group() as tasks:
+
+        async def later():
+            await anyio.sleep(60)
+            await getattr(tracker, answer)(tracker.approvals[0].id)
+
+        tasks.start_soon(later)
+        assert statuses(await host(tracker, ScriptedModel(calls(1), "Done."))) == [status]
+
+
+async def test_the_hosts_error_leaves_as_itself_and_fails_the_turn():
+    async with track() as tracker:
+        with pytest.raises(KeyError):
+            async with tracker.turn("Go.") as turn, turn.model_step() as step:
+                step.request.stream("Half")
+                raise KeyError("lost")
+        assert (turn.result.outcome, turn.result.text, tracker.state) == ("failed", "Half", "IDLE")
+
+
+@pytest.mark.parametrize("seconds", [0, 99])
+async def test_the_host_may_retry_a_step_but_only_so_often(seconds):
+    tries = 0
+    async with track(limits=Limits(model_retries=2, model_timeout=5)) as tracker, tracker.turn("Go.") as turn:
+        while True:
+            with contextlib.suppress(ConnectionError, TimeoutError):
+                async with turn.model_step():
+                    tries += 1
+                    await anyio.sleep(seconds)
+                    raise ConnectionError
+    assert (tries, turn.result.outcome) == (3, "timeout" if seconds else "failed")
+
+
+async def test_a_host_that_never_takes_an_answer_is_still_bounded():
+    async with track(limits=Limits(max_steps=3)) as tracker, tracker.turn("Go.") as turn:
+        while True:
+            async with turn.model_step() as step:
+                step.provide(Reply("No good."))
+    assert (turn.result.outcome, turn.result.steps) == ("aborted", 3)
+
+
+async def test_calls_that_the_host_skips_or_never_marks_are_still_answered():
+    async with track() as tracker, tracker.turn("Go.") as turn:
+        async with turn.model_step() as step:
+            step.provide(Reply(tool_calls=calls(1, 2)))
+        turn.skip(step.reply.tool_calls[1], "bad arguments")
+        async with turn.model_step() as step:
+            step.provide(Reply("Done."))
+    assert (turn.result.outcome, statuses(turn.result)) == ("done", ["cancelled", "error"])
+
+
+async def test_a_call_that_no_reply_made_still_meets_the_hooks():
+    async with track(hooks=[before_tool(lambda call: Deny("no"))]) as tracker, tracker.turn("Go.") as turn:
+        with pytest.raises(ToolError, match="no"):
+            async with turn.tool_call(calls(1)[0]):
+                pytest.fail("it ran")
+    assert (turn.result.outcome, statuses(turn.result)) == ("interrupted", ["denied"])
+
+
+async def test_the_hosts_cancellation_ends_the_turn():
+    async with track() as tracker:
+        with anyio.move_on_after(2):
+            await host(tracker, ScriptedModel(calls(9, 9), "Done."))
+        assert tracker.state == "IDLE"
+        assert [m.status for m in tracker.messages[2:]] == ["unknown", "cancelled"]
+
+
+async def test_turns_from_two_tasks_run_one_after_the_other():
+    async with track() as tracker:
+        async with anyio.create_task_group() as tasks:
+            for text in "ab":
+                tasks.start_soon(host, tracker, ScriptedModel(text.upper(), delay=1), text)
+        assert [message.text for message in tracker.messages] == list("aAbB")
+
+
+async def test_a_journal_cut_anywhere_reopens_idle_with_every_call_answered():
+    whole = MemoryJournal()
+    async with track(journal=whole) as tracker:
+        await host(tracker, ScriptedModel(calls(1, 1), "Done."))
+    seen = set()
+    for cut in range(1, len(whole.records)):
+        async with track(journal=MemoryJournal(whole.records[:cut])) as tracker:
+            result = await host(tracker, ScriptedModel("Next."))
+        assert result.text == "Next."
+        seen.add(tuple(statuses(result)))
+    assert seen == {
+        (),
+        ("cancelled", "cancelled"),
+        ("unknown", "cancelled"),
+        ("ok", "cancelled"),
+        ("ok", "unknown"),
+        ("ok", "ok"),
+    }
+
+
+async def test_listed_tools_catch_a_misspelt_hook_and_an_unknown_call():
+    with pytest.raises(BuildError, match="did you mean"):
+        async with track(tools=["nap"], hooks=[before_tool(lambda call: None, "napp")]):
+            pass
+    async with track(tools=["other"]) as tracker:
+        assert statuses(await host(tracker, ScriptedModel(calls(1), "Done."))) == ["error"]
+
+
+async def test_outside_a_turn_there_is_no_current_one():
+    with pytest.raises(Closed, match=r"tracker\.turn"):
+        TrackedTurn.current()
+
+
+async def test_it_runs_on_trio():
+    async def main():
+        async with track() as tracker:
+            return await host(tracker, ScriptedModel(calls(0, 0), "Done."), together=True)
+
+    result = await anyio.to_thread.run_sync(lambda: anyio.run(main, backend="trio"))
+    assert statuses(result) == ["ok", "ok"]
