@@ -203,7 +203,8 @@ class AgentPart:
         """Answers as the script says. If it says nothing, the answer is yes, after a second."""
         stage = await the_stage()
         activity = _begin(stage, "approval", own_code=False)
-        call = self.scripted_call(stage, activity.loop, approval.via or approval.id) or Call("")
+        # A child's call has the path to it before its id.
+        call = stage.asked.get((approval.call.name, approval.id.rpartition("/")[2])) or Call("")
         await stage.perform(
             activity, anyio.sleep, float("inf") if call.approval == "never" else call.approval_takes
         )
@@ -215,7 +216,10 @@ class AgentPart:
         async def scripted_call(call: ToolCall) -> Deny | Abort | Ask | None:
             stage = await the_stage()
             line = self.scripted_call(stage, stage.running()[0], call.id)
-            return line and (_verdict(line) or (Ask() if line.approval else None))
+            if line and line.approval and not _verdict(line):
+                stage.asked[call.name, call.id.rpartition("/")[2]] = line
+                return Ask()
+            return line and _verdict(line)
 
         async def scripted_reply(_: Reply) -> Deny | Abort | None:
             stage = await the_stage()

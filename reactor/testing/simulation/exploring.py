@@ -85,18 +85,16 @@ class _Mixer:
     """Draws faults from those that a sweep would try, then moves some to where only other faults lead."""
 
     def __init__(self, plain: Run, kinds: frozenset[str]) -> None:
-        by_kind: dict[str, list[Faults]] = {}
-        for faults in candidates(plain, kinds):
-            by_kind.setdefault(faults[0].do, []).append(faults)
-        self._choices = list(by_kind.values())
+        every = list(candidates(plain, kinds))
+        # The loop takes another path for a journal that is written inline, so half the runs leave it so.
+        self._pools = _by_kind(every), _by_kind([f for f in every if " write " not in str(f[0].at)] or every)
         self._quarters = int(4 * max(activity.end or 0 for activity in plain._stage.activities)) + 4
         self._kinds, self._is_agent = kinds, isinstance(plain.context, Conversation)
 
     def mix(self, dice: random.Random) -> list[Fault]:
-        count = dice.randint(1, MOST_FAULTS) if self._choices else 0
-        faults = [
-            self._varied(f, dice) for _ in range(count) for f in dice.choice(dice.choice(self._choices))
-        ]
+        pool = dice.choice(self._pools)
+        count = dice.randint(1, MOST_FAULTS) if pool else 0
+        faults = [self._varied(f, dice) for _ in range(count) for f in dice.choice(dice.choice(pool))]
         if any(fault.do == "ignore_cancel" for fault in faults):
             # Work that neither ends nor can be cancelled holds up its block for ever, as it should.
             faults = [Fault("slow", f.at, takes=_DELAYS[-1]) if f.do == "hang" else f for f in faults]
@@ -120,6 +118,13 @@ class _Mixer:
                 changes["delivered"] = dice.choice((None, None, 0, 3))
                 changes["do"] = dice.choice(sorted(self._kinds & {"interrupt", "interrupt_turn"}))
         return structs.replace(fault, **changes) if changes else fault
+
+
+def _by_kind(choices: list[Faults]) -> list[list[Faults]]:
+    groups: dict[str, list[Faults]] = {}
+    for faults in choices:
+        groups.setdefault(faults[0].do, []).append(faults)
+    return list(groups.values())
 
 
 def _shrunk(simulator: Simulator, scenario: Scenario, name: str) -> Run:

@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -85,8 +86,19 @@ class Simulator:
         self._children: dict[str, AgentPart] = {}
 
     def run(self, scenario: Scenario, strict: bool = False) -> Run:
-        """One run. If `strict`, a part of the scenario that had no effect is a problem."""
-        stage, store = Stage(scenario), Store(MemoryJournal())
+        """One run. If `strict`, it is held to `expect`, and a part of it that had no effect is a problem."""
+        # Nearly all that a run makes dies with it, so collecting between runs is much the cheapest.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return self._run(scenario, strict)
+        finally:
+            if collects:
+                gc.enable()
+
+    def _run(self, scenario: Scenario, strict: bool) -> Run:
+        stage = Stage(scenario)
+        store = Store(MemoryJournal(), inline=not stage.aims_at_a_write)
         deps = self._deps() if self._deps else None
         subject = self._make(deps)
         host = (AgentHost if isinstance(subject, Agent) else MachineHost)(stage, store, deps)

@@ -18,7 +18,7 @@ import anyio
 from reactor.runtime.loop import Loop
 from reactor.runtime.tasks import Task
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
-from reactor.testing.scenarios.scenario import ON_WORK, Fault, Scenario
+from reactor.testing.scenarios.scenario import ON_WORK, Call, Fault, Scenario
 from reactor.testing.simulation.event_loop import SimulatedLoop
 
 if TYPE_CHECKING:
@@ -78,11 +78,16 @@ class Stage:
         self._armed: dict[tuple[str, int], list[tuple[Point, int]]] = {}
         self._shields = False
         self.failed_writes = 0
+        self.asked: dict[tuple[str, str], Call] = {}  # The scripted calls that wait for approval.
         self.children: list[str] = []  # The name of each child agent opened.
         for index, fault in enumerate(scenario.faults):
             self._shields = self._shields or fault.do == "ignore_cancel"
             if isinstance(point := read_moment(fault.at), Point):
                 self._armed.setdefault((point.what, point.number), []).append((point, index))
+
+    @property
+    def aims_at_a_write(self) -> bool:
+        return any(what == "write" for what, _ in self._armed)
 
     def begin(self, kind: str, name: str = "") -> Activity:
         counts, nth = self._counts, 0

@@ -1,4 +1,7 @@
-"""A simulated run's journal. Each write takes a tick, as a database's would, and faults can land in it."""
+"""A simulated run's journal.
+
+It is written inline, as a file is. If a fault is to land in a write, each takes a tick, as a database's does.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +12,7 @@ import msgspec
 from reactor.errors import JournalConflict
 from reactor.journal.memory import MemoryJournal
 from reactor.runtime.loop import Loop
-from reactor.testing.simulation.stage import the_stage
+from reactor.testing.simulation.stage import current, the_stage
 
 
 class Written(msgspec.Struct):
@@ -29,7 +32,8 @@ _read = msgspec.json.Decoder(Written).decode
 class Store:
     """A `Journal` that outlives crashes. `memory` holds what has been committed."""
 
-    def __init__(self, memory: MemoryJournal, key: str = "") -> None:
+    def __init__(self, memory: MemoryJournal, inline: bool, key: str = "") -> None:
+        self.append_nowait = self._append_inline if inline else None
         self.memory, self.key, self.name = memory, key, key
         self.written: list[Written] = []
         self.started: set[str] = set()  # The jobs that its records name.
@@ -77,12 +81,26 @@ class Store:
     async def _commit(self, seq: int, record: bytes) -> None:
         await asyncio.sleep(0)
         await the_stage()
-        await self.memory.append(seq, record)
-        if seq == len(self.written):
+        self._keep(seq, record)
+
+    def _append_inline(self, seq: int, record: bytes) -> None:
+        stage = current.get()
+        if asyncio.get_running_loop() is not stage.life or stage.life.dead:
+            raise ConnectionError("the process has crashed")
+        stage.life.busy = 0
+        stage.begin("write").end = stage.life.now
+        self._keep(seq, record)
+
+    def _keep(self, seq: int, record: bytes) -> None:
+        records = self.memory.records
+        if seq == len(records):
+            records.append(record)
             self.written.append(written := _read(record))
             self.started.update(written.start)
             if self.on_commit:
                 self.on_commit()
+        elif records[seq : seq + 1] != [record]:
+            raise JournalConflict(f"{self}: record {seq} is not the next one")
 
     async def close(self) -> None:
         if self._holder is asyncio.get_running_loop():
@@ -93,5 +111,7 @@ class Store:
 
     def child(self, key: str) -> "Store":
         if key not in self._children:
-            self._children[key] = Store(self.memory.child(key), f"{self.key} {key}".strip())
+            self._children[key] = Store(
+                self.memory.child(key), bool(self.append_nowait), f"{self.key} {key}".strip()
+            )
         return self._children[key]

@@ -167,17 +167,21 @@ def _sweep(
 def candidates(plain: Run, kinds: frozenset[str]) -> Iterator[Faults]:
     """Each way to disturb this run."""
     for activity in plain._stage.activities:
-        # A write is between two events: during it the record is not yet there, and after it, it is.
-        ends = ("after",) if activity.kind == "write" else ("end of", "after")
-        first = () if activity.kind == "write" else (activity.point("before"),)
-        points = [*first, *_during(activity), *map(activity.point, ends)]
-        for at in _during(activity) if activity.kind == "cleanup" else points:
+        for at in _points(activity):
             yield from ((fault,) for fault in _from_outside(plain, at, kinds))
         for faults in _on_work(activity):
             if all(fault.do in kinds for fault in faults):
                 yield faults
     if "swap" in kinds:
         yield from ((Fault("swap", tie),) for tie in dict.fromkeys(plain._ties))
+
+
+def _points(activity: Activity) -> list[str]:
+    if activity.kind == "write":  # During it the record is not yet there. After it is between two events.
+        return [activity.point("during"), activity.point("after")]
+    if activity.kind == "cleanup":
+        return _during(activity)
+    return [activity.point("before"), *_during(activity), activity.point("end of"), activity.point("after")]
 
 
 def _during(activity: Activity) -> list[str]:
