@@ -1,5 +1,7 @@
 """Keeps a huge tool result from filling the model's context, and the journal."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from reactor import BuildError, Hook, Replace, ToolResult, after_tool
@@ -7,7 +9,7 @@ from reactor import BuildError, Hook, Replace, ToolResult, after_tool
 SHORTEST = 200
 
 
-def trim_results(max_chars: int = 20_000, *tools: str) -> Hook:
+def trim_results(max_chars: int = 20_000, *, tools: Iterable[str] = ()) -> Hook:
     """Cut the middle out of a result longer than `max_chars`, and say so in its place.
 
     Args:
@@ -25,4 +27,4 @@ def trim_results(max_chars: int = 20_000, *tools: str) -> Hook:
         half = (max_chars - len(note)) // 2
         return Replace(replace(result, text=text[:half] + note + text[-half:]))
 
-    return after_tool(trim_results, *tools)
+    return after_tool(trim_results, *([tools] if isinstance(tools, str) else tools))

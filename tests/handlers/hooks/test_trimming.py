@@ -1,6 +1,6 @@
 import pytest
 
-from reactor import Agent, BuildError, Image, MemoryJournal, ToolCall, ToolResult
+from reactor import Agent, BuildError, Image, MemoryJournal, ToolCall, ToolResult, tool
 from reactor.testing import ScriptedModel
 from reactor_handlers.hooks import trim_results
 
@@ -30,3 +30,12 @@ async def test_a_result_at_the_limit_is_left_alone():
 def test_a_limit_with_no_room_for_the_note_is_refused():
     with pytest.raises(BuildError, match="200 or more"):
         trim_results(10)
+
+
+async def test_only_the_named_tools_are_trimmed():
+    model = ScriptedModel(
+        [ToolCall(name=name, arguments={"size": 900}) for name in ("dump", "whole")], "done"
+    )
+    agent = Agent(model, tools=[dump, tool(dump, name="whole")], hooks=[trim_results(200, tools=["dump"])])
+    short, whole = (await agent.run("go")).messages[2:4]
+    assert len(short.text) <= 200 and len(whole.text) == 900

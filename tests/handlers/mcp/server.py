@@ -1,4 +1,7 @@
-"""A real MCP server: `server.py FOLDER [PORT]`. Its tools leave marks in the folder."""
+"""A real MCP server: `server.py FOLDER [PORT [old]]`. Its tools leave marks in the folder.
+
+An `old` one speaks only the protocol versions that have a handshake and sessions.
+"""
 
 import base64
 import os
@@ -100,11 +103,15 @@ for odd in ("files.read", "files_read", "x" * 100):
 
 def guarded(inner):
     async def outer(scope, receive, send):
-        if scope["type"] == "http" and (b"authorization", b"Bearer right") not in scope["headers"]:
-            await send({"type": "http.response.start", "status": 401, "headers": []})
-            await send({"type": "http.response.body"})
+        headers = dict(scope.get("headers", ()))
+        if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer right":
+            status = 401
+        elif "old" in sys.argv and headers.get(b"mcp-protocol-version", b"") >= b"2026":
+            status = 400
         else:
-            await inner(scope, receive, send)
+            return await inner(scope, receive, send)
+        await send({"type": "http.response.start", "status": status, "headers": []})
+        await send({"type": "http.response.body"})
 
     return outer
 

@@ -51,8 +51,8 @@ def free_port():
 
 
 @contextlib.contextmanager
-def http_server(folder, port):
-    with subprocess.Popen([sys.executable, SERVER, folder, str(port)]) as process:
+def http_server(folder, port, *flags):
+    with subprocess.Popen([sys.executable, SERVER, folder, str(port), *flags]) as process:
         try:
             while process.poll() is None:
                 with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
@@ -191,14 +191,28 @@ async def test_a_server_that_dies_between_calls_costs_no_call(tmp_path):
     assert second.status == "ok" and second.text != first.text
 
 
-async def test_an_http_server_that_dies_mid_call_is_used_again_once_it_is_back(tmp_path):
+@pytest.mark.parametrize("era", ["new", "old"])
+async def test_an_http_server_that_dies_mid_call_is_used_again_once_it_is_back(tmp_path, era):
     port = free_port()
     async with contextlib.AsyncExitStack() as stack:
-        with http_server(tmp_path, port) as url:
+        with http_server(tmp_path, port, era) as url:
             server = await stack.enter_async_context(MCPConnection(url, headers=KEY))
-            assert [r.status for r in await results(server, call("die"))] == ["error"]
-        with http_server(tmp_path, port):
-            assert (await results(server, call("add", a=2, b=2)))[0].text == "4"
+            [slow] = await results(server, call("hang", mark="slow"), limits=Limits(tool_timeout=1))
+            await until((tmp_path / "slow.cancelled").exists)
+            [died] = await results(server, call("die"))
+        with http_server(tmp_path, port, era):
+            [added] = await results(server, call("add", a=2, b=2))
+    assert (slow.status, died.status, added.text) == ("timeout", "error", "4")
+
+
+async def test_an_old_server_that_chatters_and_lists_its_tools_in_pages_gives_them_all():
+    async with MCPConnection([sys.executable, SERVER.with_name("old_server.py")]) as server:
+        assert [(tool.name, tool.parameters["properties"]) for tool in server.tools] == [
+            ("t0", {}),
+            ("t1", {}),
+        ]
+        [refused] = await results(server, call("t1"))
+    assert (refused.status, refused.text) == ("error", "The MCP server refused the call: no tools/call here")
 
 
 async def test_refused_credentials_are_named_and_no_secret_is_in_the_error(url):
