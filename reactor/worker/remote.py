@@ -1,0 +1,143 @@
+"""`RemoteSession`: a conversation that an outside engine runs, as its users see it."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Generic, Literal
+
+import anyio
+
+from reactor.agent import intake, work
+from reactor.agent.pure.events import Answer, Incoming, Mode, Stop
+from reactor.agent.pure.messages import Image, UserMessage
+from reactor.agent.result import OutputT, Result, result_of
+from reactor.agent.saved import Saved, load
+from reactor.agent.session import WhenBusy, _checked
+from reactor.agent.turn import interrupt_event
+from reactor.errors import BuildError, Busy, Closed, encodable
+from reactor.journal.protocol import Journal
+from reactor.machine.parts import INTERRUPT, Event
+from reactor.spelling import checks_keywords, did_you_mean
+from reactor.worker import wire
+
+
+class RemoteTurn(Generic[OutputT]):
+    """The turn that one message starts or joins. `id` numbers the session's messages, from 1."""
+
+    def __init__(self, session: "RemoteSession[OutputT]", id: int) -> None:
+        self._session, self.id = session, id
+
+    async def result(self) -> Result[OutputT]:
+        """Wait for the turn's end. Cancelling this wait does not stop the turn.
+
+        Raises:
+            Closed: The engine stopped the run first. The turn goes on at the session's next request.
+        """
+        session = self._session
+        await wire.until(session._link, lambda status: status.over, self.id)
+        c = (await session.load()).context
+        if (ending := c.endings.find(self.id)) is None:
+            raise Closed(f"session {session.id!r} stopped running before turn {self.id} was over")
+        return result_of(c, ending, session._output)
+
+    async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
+        """End this turn only; queued turns go on."""
+        await self._session._post(interrupt_event(reason, delivered, self.id))
+
+
+class RemoteSession(Generic[OutputT]):
+    """A handle that holds nothing open. Its methods are a `Session`'s, and return once they are journalled.
+
+    Args:
+        id: The session's id.
+        link: The engine's way to its run.
+        journal: Its journal, to read from.
+        output: The agent's `output`, for typed results.
+    """
+
+    def __init__(self, id: str, link: wire.Link, journal: Journal, output: type[OutputT] | None = None):
+        self.id, self._link, self._journal, self._output = id, link, journal, output
+
+    @checks_keywords
+    async def send(
+        self, text: str, *, when_busy: WhenBusy = "queue", id: str | None = None, images: Iterable[Image] = ()
+    ) -> RemoteTurn[OutputT]:
+        """Send a user's message, as `Session.send` does."""
+        return await self._accept(intake.user_message(text, images), _checked(when_busy), id)
+
+    @checks_keywords
+    async def notify(
+        self, text: str, *, source: str = "host", wake: bool = False, id: str | None = None
+    ) -> RemoteTurn[OutputT] | None:
+        """Bring in outside news, as `Session.notify` does."""
+        if not source:
+            raise BuildError("a notice needs a source, so that it is never mistaken for the user")
+        turn = await self._accept(intake.user_message(text, source=source), "steer" if wake else "note", id)
+        return turn if wake else None
+
+    def turn(self, id: int) -> RemoteTurn[OutputT]:
+        """The turn with this `id`, as from another process than the one that sent its message."""
+        return RemoteTurn(self, id)
+
+    async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
+        """End the running turn and those queued, keeping their messages."""
+        await self._post(interrupt_event(reason, delivered, None))
+
+    async def approve(self, id: str) -> None:
+        """Let a waiting call run. Raises `LookupError` if no approval has this id."""
+        await self._answer(Event("approved", Answer(id)))
+
+    async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
+        """Give a waiting call a `denied` result. Raises `LookupError` if no approval has this id."""
+        await self._answer(Event("refused", Answer(id, encodable(str(reason or "Denied.")))))
+
+    async def provide(self, call_id: str, result: Any) -> None:
+        """Give a call of a tool with no body its result. Raises `LookupError` if none is waiting."""
+        records = await self._journal.read()
+        calls = {call.id: call for call in load(records).context.host_calls} if records else {}
+        if call := calls.get(call_id):
+            failed = isinstance(result, Exception)
+            made = work.call_failure(call, result) if failed else intake.result(call, result)
+            if (await self._post(Event("tool_result", made))).taken:
+                return
+        raise LookupError(f"no call {call_id!r} waits for the host{did_you_mean(call_id, calls)}")
+
+    async def wait_until_idle(self) -> None:
+        """Wait until no turn is running or queued."""
+        await wire.until(self._link, lambda status: status.idle)
+
+    async def load(self) -> Saved:
+        """The session as its journal stands: `.state`, `.messages`, `.results`, `.approvals`.
+
+        Raises:
+            LookupError: Nothing has been sent to it.
+        """
+        return load(await self._records())
+
+    async def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the journal to a file, for `reactor replay` or for `agent.session(journal=path)`."""
+        await anyio.Path(path).write_bytes(b"".join(record + b"\n" for record in await self._records()))
+
+    async def _records(self) -> Iterable[bytes]:
+        if not (records := await self._journal.read()):
+            raise LookupError(f"this store has no session {self.id!r}")
+        return records
+
+    async def _post(self, event: Event) -> wire.Receipt:
+        return await wire.post(self._link, wire.Request(wire.pack(event)))
+
+    async def _answer(self, event: Event) -> None:
+        if not (await self._post(event)).taken:
+            raise LookupError(f"no approval {event.data.id!r} is waiting")
+
+    async def _accept(
+        self, message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None
+    ) -> RemoteTurn[OutputT]:
+        # Every message has an id, so that the engine may deliver it twice.
+        id = os.urandom(12).hex() if id is None else id
+        incoming = Incoming(message, "queue" if mode == "interrupt" else mode, id)
+        event = Event("message_accepted", intake.as_replayed(incoming, Incoming, "the message's id"))
+        if mode == "interrupt":
+            event = Event(INTERRUPT, Stop(reason="a new message", then=event.data))
+        if (number := (await self._post(event)).number) is None:
+            raise Busy("a turn is running; send with when_busy='queue' to wait for it")
+        return RemoteTurn(self, number)
