@@ -88,7 +88,7 @@ def replay(
             if is_named or not isinstance(error, NothingToReplay):
                 report.errors.append(str(error))
             else:
-                report.skipped["file with nothing to replay"] += 1
+                report.skipped["files with nothing to replay"] += 1
     if report.sessions:
         return report
     if wanted is not None and options.passed_over:

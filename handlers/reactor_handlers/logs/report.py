@@ -3,10 +3,9 @@
 from collections import Counter
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct, field
 
-from reactor import Machine, Message, ReactorError, Usage, did_you_mean
+from reactor import Machine, Message, ReactorError, ToolResult, Usage, did_you_mean
 
 INVALID = "INVALID"
 
@@ -145,8 +144,16 @@ class SessionReport(Struct, kw_only=True):
             messages += step.messages
         return messages
 
-
-_NOT_IN_JSON = ("machine", "instructions", "history", "steps")
+    @property
+    def early_results(self) -> list[ToolResult]:
+        """The results that have come for a batch that is still open, which are not yet in `messages`."""
+        results: list[ToolResult] = []
+        for step in reversed(self.steps):
+            if step.source != "TOOL_CALL" or step.target != "TOOL_CALL":
+                break
+            if step.kind == "transition" and isinstance(step.data, ToolResult):
+                results.insert(0, step.data)
+        return results
 
 
 class Report(Struct):
@@ -185,13 +192,6 @@ class Report(Struct):
             ids = ", ".join(session.id for session in self.sessions[:5])
             raise LogError(f"there are {len(self.sessions)} sessions; name one by its id, such as {ids}")
         return self.sessions[0]
-
-
-def as_json(session: SessionReport) -> dict[str, Any]:
-    """A session as `reactor replay --json` gives it."""
-    fields = {name: getattr(session, name) for name in session.__struct_fields__ if name not in _NOT_IN_JSON}
-    plain: dict[str, Any] = msgspec.to_builtins(fields | {"usage": msgspec.structs.asdict(session.usage)})
-    return plain
 
 
 def no_such_session(wanted: str, known: list[str]) -> LogError:

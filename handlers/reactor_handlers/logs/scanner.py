@@ -29,8 +29,9 @@ class Record(Struct, gc=False):
 
 
 class Span(Struct, frozen=True):
-    """The lines that a value takes, and how many bytes of prefix come before it."""
+    """A value, the lines that it takes, and how many bytes of prefix come before it."""
 
+    value: Any
     first: int
     last: int
     prefix: int
@@ -39,13 +40,13 @@ class Span(Struct, frozen=True):
 class Scanner:
     """Iterating gives each JSON object or array, and each other line that is not blank as a `str`.
 
-    With `exact`, for rewriting the file, nothing is mended, and `spans` has each value's lines by its `id`.
+    With `exact`, for rewriting the file, nothing is mended, and `spans` has each value's lines.
     """
 
     def __init__(self, lines: Iterable[bytes], name: str, report: Report, *, exact: bool = False) -> None:
         self.name, self.report = name, report
         self.line = 0
-        self.spans: dict[int, Span] = {}
+        self.spans: list[Span] = []
         self.first_damage: str | None = None
         self._lines, self._exact = iter(lines), exact
         self._unread: list[bytes] = []
@@ -77,7 +78,7 @@ class Scanner:
                 return Record(line.decode("utf-8", "replace").strip(), number)
         self._found += 1
         if self._exact:
-            self.spans[id(value)] = Span(number, self.line, start)
+            self.spans.append(Span(value, number, self.line, start))
         elif "stream" in value and isinstance(value, dict) and isinstance(value.get("log"), str):
             return self._read_docker(value["log"].encode(), number)
         return Record(value, number)
@@ -141,7 +142,7 @@ class Scanner:
         if not start or line.startswith(b'{"', start):
             self.first_damage = self.first_damage or str(self.error(*damage))
             is_last = not line.endswith((b"\n", b"\r"))
-            self.warn(number, "dropped a torn last line" if is_last else f"skipped {damage[1]}")
+            self.warn(number, "skipped a torn last line" if is_last else f"skipped {damage[1]}")
         return None
 
     def _take_rest(self, taken: list[bytes], start: int) -> bool:

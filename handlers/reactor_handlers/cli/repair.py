@@ -1,0 +1,57 @@
+"""`reactor repair`: make a transcript one that its provider accepts again."""
+
+import gzip
+import json
+import os
+from typing import Any
+
+import click
+
+from reactor_handlers.cli.terminal import one_line
+
+
+@click.command("repair")
+@click.argument("file")
+@click.option(
+    "-o", "--output", required=True, metavar="OUT", help="The file to write, or - for standard output."
+)
+@click.option("--json", "as_json", is_flag=True, help="List the changes as JSON.")
+@click.option(
+    "--format",
+    type=click.Choice(["openai-chat", "openai-responses", "anthropic", "claude-code", "codex"]),
+    help="The format, if the content would tell another.",
+)
+def command(file: str, output: str, as_json: bool, format: Any) -> None:
+    """Repair a transcript that its provider refuses.
+
+    Calls with no result are answered, results that are out of place are moved to their calls, and orphan and
+    second results are removed. FILE, or standard input for -, is never changed.
+    """
+    import msgspec
+
+    from reactor_handlers.logs import LogError
+    from reactor_handlers.logs.repairing.rewriting import repair_file
+
+    with click.open_file(file, "rb") as source:
+        if output != "-" and _is_open_as(output, source):
+            raise LogError(f"{output}: repair never overwrites its input; name another file")
+        content, changes, warnings = repair_file(source, format)
+    with click.open_file(output, "wb") as target:
+        target.write(gzip.compress(content) if output.endswith(".gz") else content)
+    for warning in warnings:
+        click.echo(f"reactor: warning: {one_line(warning)}", err=True)
+    if as_json:
+        lines = [json.dumps({"changes": msgspec.to_builtins(changes)}, indent=2)]
+    else:
+        lines = [one_line(f"session {each.session}, {each.where}: {each.message}") for each in changes]
+        count = {0: "no changes", 1: "1 change"}.get(len(changes), f"{len(changes):,} changes")
+        lines.append(one_line(f"Wrote {'standard output' if output == '-' else output}, with {count}."))
+    click.echo("\n".join(lines), err=output == "-")
+
+
+def _is_open_as(path: str, file: Any) -> bool:
+    """Whether a path is this open file, even by a link or a redirection."""
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+    except OSError:
+        return False

@@ -1,0 +1,184 @@
+"""`reactor replay`: check logs, and show what happened in them."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from reactor import Agent, BuildError
+from reactor_handlers.cli.terminal import console, one_line
+
+if TYPE_CHECKING:
+    from reactor_handlers.logs import Report
+    from reactor_handlers.logs.replaying import Log
+
+LONGEST_TIMELINE = 2000
+_WORTH_A_BAR = 8 * 2**20
+
+
+@click.command("replay")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--html", metavar="OUT", help="Also write the report as one self-contained page.")
+@click.option("--session", metavar="ID", help="Read only this session.")
+@click.option(
+    "--until", type=click.IntRange(min=0), metavar="N", help="Stop at step N; show the conversation."
+)
+@click.option(
+    "--timeline/--no-timeline", default=None, help="List the steps. By default, of one short session."
+)
+@click.option(
+    "--agent", metavar="MODULE:NAME", help="Play the logs under this agent; show where they differ."
+)
+@click.option("--machine", metavar="SPEC", help="The table, as MODULE:NAME or a machine file.")
+@click.option("--callbacks", metavar="MODULE", help="Where a machine file's functions are.")
+@click.option("--format", metavar="NAME", help="The format, if the content would tell another.")
+@click.option("--event-field", metavar="FIELD", help="Read any JSON log: the field with the event's name.")
+@click.option("--session-field", metavar="FIELD", help="With --event-field: the field with the session's id.")
+@click.option("--time-field", metavar="FIELD", help="With --event-field: the field with the time.")
+def command(
+    files: tuple[str, ...],
+    as_json: bool,
+    html: str | None,
+    timeline: bool | None,
+    agent: str | None,
+    **given: Any,
+) -> None:
+    """Check an agent's log, and show what happened in it.
+
+    FILE is a list of event names, a journal, a structlog JSON log, or a transcript of OpenAI Chat or
+    Responses, Anthropic Messages, Claude Code or Codex. It may be gzipped, a folder, or - for standard input.
+
+    Exits 0 if all is valid, 1 if not, and 2 if a file cannot be read or has nothing to replay.
+    """
+    from reactor_handlers.cli import replay_text
+    from reactor_handlers.logs import replay, what_if
+
+    options = _options(**given)
+    until = options["until"] is not None
+    if agent and until:
+        raise click.UsageError("--agent plays whole sessions, so it cannot go with --until")
+    if html and any(_is_same(html, file) for file in files):
+        raise click.UsageError("--html would overwrite a log; name another file")
+    with _rereadable(files) as logs:
+        steps = bool(html or until or (timeline and not as_json))
+        with _progress_bar(logs()) as progress:
+            report = replay(*logs(), steps=steps, progress=progress, **options)
+        if timeline is None:
+            timeline = len(report.sessions) == 1 and report.sessions[0].events <= LONGEST_TIMELINE
+        if timeline and not (steps or as_json):
+            report = replay(*logs(), steps=True, **options)
+        differences = what_if(_find_agent(agent), *logs(), session=options["session"]) if agent else None
+    if html:
+        from reactor_handlers.viewer import render
+
+        Path(html).write_text(render(report), encoding="utf-8")
+    for line in (*(f"warning: {warning}" for warning in report.warnings), *report.errors):
+        click.echo(f"reactor: {one_line(line)}", err=True)
+    if as_json:
+        click.echo(json.dumps(_as_json(report, until, differences), indent=2))
+    else:
+        replay_text.show(report, timeline=timeline, conversation=until, differences=differences)
+    sys.exit(2 if report.errors else 0 if report.valid and not differences else 1)
+
+
+def _options(
+    machine: str | None,
+    callbacks: str | None,
+    event_field: str | None,
+    session_field: str | None,
+    time_field: str | None,
+    **plain: Any,
+) -> dict[str, Any]:
+    from reactor_handlers.logs import Fields
+
+    if not event_field and (session_field or time_field):
+        raise click.UsageError("--session-field and --time-field need --event-field")
+    if machine:
+        from reactor_handlers.machines import find_machine
+
+        plain["machine"] = find_machine(machine, callbacks)
+    return {**plain, "fields": Fields(event_field, session_field, time_field) if event_field else None}
+
+
+def _find_agent(spec: str) -> Agent[Any]:
+    from reactor_handlers.machines import find_object
+
+    if not isinstance(found := find_object(spec), Agent):
+        raise BuildError(f"{spec} is {type(found).__name__}, not an Agent")
+    return found
+
+
+def _is_same(one: str, other: str) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
+
+
+@contextlib.contextmanager
+def _rereadable(files: tuple[str, ...]) -> Iterator[Callable[[], list["Log"]]]:
+    """Gives the logs afresh at each call. What comes through a pipe is first put in a temporary file."""
+    with contextlib.ExitStack() as stack:
+        logs: list[Any] = list(files)
+        for index, name in enumerate(files):
+            if name == "-" or (os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)):
+                spool = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stack.enter_context(click.open_file(name, "rb")), spool)
+                logs[index] = _Piped(spool, "<stdin>" if name == "-" else name)
+        yield lambda: [log.rewound() if isinstance(log, _Piped) else log for log in logs]
+
+
+class _Piped:
+    def __init__(self, spool: Any, name: str) -> None:
+        self.name, self.size, self.read, self._spool = name, spool.tell(), spool.read, spool
+
+    def rewound(self) -> Any:
+        self._spool.seek(0)
+        return self
+
+
+@contextlib.contextmanager
+def _progress_bar(logs: list["Log"]) -> Iterator[Callable[[int], object] | None]:
+    from reactor_handlers.logs.replaying import files_in
+
+    terminal = console(stderr=True)
+    total = sum(_size(log) for log, _ in files_in(logs)) if terminal.is_terminal else 0
+    if total < _WORTH_A_BAR:
+        yield None
+        return
+    from rich import progress
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+    with progress.Progress("Reading", *columns, console=terminal, transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _size(log: Any) -> int:
+    return log.size if isinstance(log, _Piped) else os.path.getsize(log) if os.path.isfile(log) else 0
+
+
+def _as_json(report: "Report", with_messages: bool, differences: list[Any] | None) -> dict[str, Any]:
+    import msgspec
+
+    left_out = ("machine", "instructions", "history", "steps")
+    sessions = []
+    for session in report.sessions:
+        fields = {
+            name: value for name, value in msgspec.structs.asdict(session).items() if name not in left_out
+        }
+        fields["usage"] = msgspec.structs.asdict(session.usage)
+        if with_messages:
+            fields["messages"] = [*session.messages, *session.early_results]
+        sessions.append(fields)
+    whole = {"format": report.format, "valid": report.valid, "sessions": sessions}
+    whole |= {"skipped": dict(report.skipped), "warnings": report.warnings, "errors": report.errors}
+    plain: dict[str, Any] = msgspec.to_builtins(
+        whole if differences is None else {**whole, "differences": differences}
+    )
+    return plain

@@ -1,0 +1,241 @@
+"""A replay's report on a terminal: a timeline and findings for one session, a summary for many."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from reactor import Message, Reply, ToolCall, ToolResult, UserMessage
+from reactor_handlers.cli.terminal import console, one_line, printable
+from reactor_handlers.logs import Difference, Problem, Report, SessionReport, Step
+
+_LISTED_SESSIONS, _LISTED_FINDINGS, _LISTED_TOOLS = 20, 20, 10
+_KIND_STYLES = {"problem": "bold red", "stale": "dim", "ignored": "dim"}
+
+
+def show(report: Report, *, timeline: bool, conversation: bool, differences: list[Difference] | None) -> None:
+    out, lines = console(), []
+    if len(report.sessions) == 1 or timeline or conversation:
+        for session in report.sessions:
+            lines += _session(session, timeline, conversation, max(out.width, 100))
+    if len(report.sessions) > 1:
+        lines += _summary(report)
+    if report.skipped:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.skipped.most_common())
+        lines.append(_line(f"Skipped: {kinds}", "dim"))
+    if differences is not None:
+        lines += _differences(differences)
+    lines.append(_verdict(report))
+    if out.is_terminal:
+        out.print(Text("\n").join(lines), soft_wrap=True)
+    else:
+        out.file.writelines(f"{line.plain}\n" for line in lines)
+
+
+def _line(text: str = "", style: str = "") -> Text:
+    return Text(printable(text).replace("\n", " "), style)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _table(rows: Sequence[tuple[str, Sequence[str]]], right: tuple[int, ...] = ()) -> Iterator[Text]:
+    """Rows, each with its style, in aligned columns. An empty column takes no room."""
+    widths = [max(map(len, column)) for column in zip(*(cells for _, cells in rows), strict=True)]
+    for style, cells in rows:
+        padded = (
+            cell.rjust(width) if index in right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
+            if width
+        )
+        yield _line(f"  {'  '.join(padded)}".rstrip(), style)
+
+
+def _session(session: SessionReport, timeline: bool, conversation: bool, width: int) -> Iterator[Text]:
+    yield _line(f"{session.file}: {session.format}, session {session.id}", "bold")
+    if timeline and session.steps:
+        yield _line()
+        yield from _timeline(session.steps, width)
+    elif session.events > 0 and not timeline:
+        yield _line(f"  {_count(session.events, 'step')}; --timeline lists them", "dim")
+    if conversation and (messages := [*session.messages, *session.early_results]):
+        yield from (_line(), _line("Conversation", "bold"))
+        for message in messages:
+            yield from _message(message)
+    if session.problems:
+        yield from (_line(), _line("Problems", "bold"))
+        yield from (_line(f"  {_problem(problem)}", "red") for problem in session.problems)
+    if session.findings:
+        yield from (_line(), _line(f"Findings: {_kinds(session.finding_counts)}", "bold"))
+        for finding in session.findings[:_LISTED_FINDINGS]:
+            yield _line(f"  {finding.where}: {one_line(finding.message, 200)}", "yellow")
+    yield _line()
+    yield from _totals([session])
+
+
+def _timeline(steps: list[Step], width: int) -> Iterator[Text]:
+    began = next((step.time for step in steps if step.time is not None), 0.0)
+    rows = [("dim", ("#", "time" if began else "", "state", "event", "next", ""))]
+    for step in steps:
+        time = "" if step.time is None else f"{step.time - began:.2f}"
+        target = (
+            step.target
+            if step.kind == "transition"
+            else "INVALID"
+            if step.kind == "problem"
+            else f"({step.kind})"
+        )
+        names = (one_line(name, 30) for name in (step.source, step.event, target))
+        detail = one_line(_detail(step)[: 4 * width], width - 66)
+        rows.append((_KIND_STYLES.get(step.kind, ""), (str(step.number), time, *names, detail)))
+    return _table(rows, right=(0, 1))
+
+
+def _detail(step: Step) -> str:
+    data = step.data
+    if isinstance(data, ToolResult):
+        return f"{data.name or data.call_id} {data.status}: {data.text}"
+    if isinstance(data, Reply):
+        return ", ".join(map(_call, data.tool_calls)) or data.text
+    if isinstance(data, UserMessage):
+        return data.text
+    if isinstance(data, ToolCall):
+        return _call(data)
+    if isinstance(data, dict) and "trigger" in data:
+        calls = data.get("calls")
+        words = calls.values() if isinstance(calls, dict) else map(data.get, ("tool", "status", "outcome"))
+        return " ".join(str(word) for word in words if word)
+    if isinstance(data, dict | list | str | int | float):
+        return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False, default=str)
+    return str(getattr(data, "reason", None) or ", ".join(step.outcomes))
+
+
+def _call(call: ToolCall) -> str:
+    arguments = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items())
+    return f"{call.name}({', '.join(arguments)})"
+
+
+def _message(message: Message) -> Iterator[Text]:
+    who = message.source or message.role
+    if message.role == "tool":
+        who = f"{message.name or 'tool'} ({message.call_id}, {message.status})"
+    yield _line(f"  {who}:", "cyan")
+    yield from (_line(f"    {line}") for line in message.text.splitlines())
+    yield from (_line(f"    [{image.media_type}]", "dim") for image in message.images)
+    yield from (_line(f"    calls {_call(call)} as {call.id}") for call in message.tool_calls)
+
+
+def _problem(problem: Problem) -> str:
+    text = f"{problem.where}: {one_line(problem.message, 400)}"
+    if "is not valid in" in problem.message:
+        return text
+    expected = f"; expected: {', '.join(problem.expected)}" if problem.expected else ""
+    call = f"; the call is at {problem.call_where}" if problem.call_where else ""
+    return f"{text} ({problem.event!r} in {problem.state}{expected}{call})"
+
+
+def _kinds(counts: dict[str, int]) -> str:
+    return ", ".join(f"{kind.replace('_', ' ')} {count:,}" for kind, count in Counter(counts).most_common())
+
+
+def _totals(sessions: list[SessionReport]) -> Iterator[Text]:
+    by_state: Counter[str] = Counter()
+    tools: dict[str, list[float]] = {}
+    for session in sessions:
+        by_state.update(session.seconds_by_state)  # type: ignore[arg-type]
+        for name, totals in session.tools.items():
+            sums = tools.setdefault(name, [0, 0, 0])
+            sums[:] = sums[0] + totals.seconds, sums[1] + totals.calls, sums[2] + totals.failures
+    if by_state:
+        yield _line(
+            "Time: " + ", ".join(f"{state} {_seconds(time)}" for state, time in by_state.most_common())
+        )
+    if tools:
+        rows = []
+        for name, (seconds, calls, failures) in sorted(tools.items(), key=lambda pair: pair[1], reverse=True):
+            failed = f"{failures:,} not ok" if failures else ""
+            rows.append(
+                (
+                    "",
+                    (
+                        one_line(name, 50),
+                        _count(int(calls), "call"),
+                        _seconds(seconds) if seconds else "",
+                        failed,
+                    ),
+                )
+            )
+        yield _line("Tools:" if len(rows) <= _LISTED_TOOLS else f"Tools ({_LISTED_TOOLS} of {len(rows)}):")
+        yield from _table(rows[:_LISTED_TOOLS], right=(1, 2))
+    usage = sum((session.usage for session in sessions[1:]), sessions[0].usage)
+    if usage.total_tokens:
+        cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+        yield _line(f"Tokens: {usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out")
+
+
+def _summary(report: Report) -> Iterator[Text]:
+    sessions = report.worst_first()
+    listed = max(_LISTED_SESSIONS, sum(not session.valid for session in sessions))
+    one_file = len({session.file for session in sessions}) == 1
+    yield _line(f"{_count(len(sessions), 'session')}, worst first ({report.format})", "bold")
+    rows = [
+        ("dim", ("" if one_file else "file", "session", "state", "turns", "calls", "problems", "findings"))
+    ]
+    for s in sessions[:listed]:
+        counts = (f"{count:,}" for count in (s.turns, s.tool_calls, len(s.problems)))
+        cells = (
+            "" if one_file else s.file,
+            one_line(s.id, 80),
+            one_line(s.state, 30),
+            *counts,
+            _kinds(s.finding_counts),
+        )
+        rows.append(("" if s.valid else "red", cells))
+    yield from _table(rows, right=(3, 4, 5))
+    if len(sessions) > listed:
+        yield _line(
+            f"  and {len(sessions) - listed:,} more; --json lists all, and --session ID shows one", "dim"
+        )
+    if any(session.problems for session in sessions):
+        yield from (_line(), _line("Problems", "bold"))
+    for s in sessions:
+        yield from (_line(f"  {s.file}, session {s.id}, {_problem(each)}", "red") for each in s.problems)
+    yield _line()
+    yield from _totals(sessions)
+
+
+def _differences(differences: list[Difference]) -> Iterator[Text]:
+    yield _line()
+    if not differences:
+        yield _line("Under today's agent, every session runs as it was recorded.", "green")
+    for each in differences:
+        yield _line(
+            f"{each.file}, session {each.session}: differs at {each.where} (step {each.number})", "bold red"
+        )
+        yield from (_line(f"  recorded: {each.recorded}"), _line(f"  today:    {each.today}"))
+
+
+def _verdict(report: Report) -> Text:
+    sessions = report.sessions
+    problems = sum(len(session.problems) for session in sessions)
+    turns, calls, results = (
+        sum(getattr(s, name) for s in sessions) for name in ("turns", "tool_calls", "tool_results")
+    )
+    counts = f" ({_count(turns, 'turn')}, {_count(calls, 'tool call')}, {_count(results, 'result')})"
+    counts = counts if turns or calls or results else ""
+    if problems:
+        return _line(f"INVALID: {_count(problems, 'problem')}{counts}", "bold red")
+    word = "valid" if all(session.complete for session in sessions) else "valid but incomplete"
+    what = f"ends in {sessions[0].state}" if len(sessions) == 1 else _count(len(sessions), "session")
+    unread = f"; {_count(len(report.errors), 'file')} could not be read" if report.errors else ""
+    return _line(f"{word}: {what}{counts}{unread}", "bold yellow" if unread else "bold green")

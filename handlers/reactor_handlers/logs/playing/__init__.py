@@ -1,0 +1,1 @@
+"""Runs a recorded session again on the live loop."""

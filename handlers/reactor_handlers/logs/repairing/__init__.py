@@ -1,0 +1,1 @@
+"""Makes a transcript one that its provider accepts again."""
