@@ -91,7 +91,8 @@ def tool(function: Function | None = None, /, *, name: str | None = None, descri
             parallel=parallel,
         )
     if not callable(function):
-        raise BuildError(f"a tool is a function, not {function!r}")
+        hint = "; use reactor_handlers.children.as_tool" if hasattr(function, "session") else ""
+        raise BuildError(f"a tool is a function, not {function!r}{hint}")
     name = name or name_of(function)
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise BuildError(f"tool {name}: providers need 1 to 64 of A-Z, a-z, 0-9, _ and -; use tool(name=...)")

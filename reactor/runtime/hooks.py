@@ -153,7 +153,8 @@ def checked_hooks(hooks: Iterable[Any], points: Sequence[str]) -> tuple[Hook, ..
     decorators = ", ".join(f"@{point}" for point in points)
     if wrong := [hook for hook in flat if not isinstance(hook, Hook) or hook.point not in points]:
         names = (hook if isinstance(hook, Hook) else name_of(hook) for hook in wrong)
-        raise BuildError(*(f"{name} is not a hook for here; use one of {decorators}" for name in names))
+        advice = f"use one of {decorators}, or call it if it makes a hook"
+        raise BuildError(*(f"{name} is not a hook for here; {advice}" for name in names))
     return flat
 
 
