@@ -1,0 +1,79 @@
+import anyio
+import pytest
+
+from reactor import Agent, Ask, Limits, MemoryJournal, before_tool, load, tool
+from reactor.testing import ScriptedModel
+from tests.agents import call, statuses, wait
+from tests.backends import Stopwatch
+
+
+async def crash_and_resume(agent, *, up, down, then=None):
+    """The turn's result, and how long it took after the restart."""
+    journal = MemoryJournal()
+    with anyio.move_on_after(up):
+        async with agent.session(journal=journal) as session:
+            await (await session.send("Go")).result()
+    await anyio.sleep(down)
+    watch = Stopwatch()
+    async with (then or agent).session(journal=journal) as session:
+        result = await session.turn.result()
+    assert load(journal).messages == result.messages
+    return result, watch.elapsed
+
+
+def calling(*calls, tools, hooks=(), **limits):
+    return Agent(ScriptedModel(list(calls), "Done"), tools=tools, hooks=hooks, limits=Limits(**limits))
+
+
+async def test_a_restarted_idempotent_tool_gets_its_full_timeout(clock):
+    agent = calling(call("wait", seconds=99), tools=[tool(wait, idempotent=True)], tool_timeout=10)
+    result, took = await crash_and_resume(agent, up=4, down=1000)
+    assert (statuses(result.messages), took) == (["timeout"], 10)
+
+
+async def test_a_host_calls_timeout_leaves_out_downtime(clock):
+    async def ask_user() -> str: ...
+
+    agent = calling(call("ask_user"), call("wait", seconds=3), tools=[ask_user, wait], tool_timeout=10)
+    result, took = await crash_and_resume(agent, up=4, down=1000)
+    assert (statuses(result.messages), took) == (["timeout", "ok"], 7)
+
+
+async def test_an_approval_keeps_its_deadline(clock):
+    ask = before_tool(lambda call: Ask())
+    agent = calling(call("wait", seconds=1), tools=[wait], hooks=[ask], approval_timeout=30, turn_timeout=5)
+    result, took = await crash_and_resume(agent, up=4, down=16)
+    assert (result.outcome, statuses(result.messages), took) == ("done", ["denied"], 10)
+
+
+async def test_the_turn_keeps_the_time_that_it_had_used(clock):
+    tools = [tool(wait, idempotent=True)]
+    agent = calling(call("wait", seconds=3), call("wait", seconds=99), tools=tools, turn_timeout=10)
+    result, took = await crash_and_resume(agent, up=4, down=1000)
+    assert (result.outcome, took) == ("timeout", 7)
+
+
+async def test_calls_of_a_tool_that_is_gone_are_closed(clock):
+    tools = [tool(wait, idempotent=True)]
+    agent = calling(call("wait", seconds=9), call("wait", seconds=9), tools=tools, max_parallel_tools=1)
+    result, _ = await crash_and_resume(agent, up=4, down=1, then=agent.replace(tools=[]))
+    assert (result.outcome, statuses(result.messages)) == ("done", ["unknown", "cancelled"])
+
+
+async def test_a_hook_added_since_the_crash_sees_the_calls_that_had_not_started(clock):
+    agent = calling(call("wait", seconds=9), call("wait", seconds=9), tools=[wait], max_parallel_tools=1)
+    stricter = agent.replace(hooks=[before_tool(lambda call: Ask())], limits=Limits(approval_timeout=1))
+    result, _ = await crash_and_resume(agent, up=4, down=1, then=stricter)
+    assert statuses(result.messages) == ["unknown", "denied"]
+
+
+@pytest.mark.parametrize("down", [0, 1000])
+async def test_a_response_is_not_delivered_twice(clock, down):
+    spoken = []
+
+    async def speak(text):
+        spoken.append(text)
+        await anyio.sleep(9)
+
+    result, _ = await crash_and_resume(Agent(ScriptedModel("Hi"), respond=speak), up=4, down=down)
+    assert (result.outcome, result.text, spoken) == ("failed", "Hi", ["Hi"])
