@@ -66,8 +66,6 @@ class Adapter(abc.ABC):
             return await self._ask(client, request)
         except ModelError as error:
             failure = error
-        except Exception as error:
-            failure = failures.raised(error, self._address)
         # Raised out here, it has no link to the SDK's exception, which may hold the key.
         why = " ".join(without_secrets(str(failure), client, self._options).split())
         raise ModelError(
@@ -149,19 +147,26 @@ class Adapter(abc.ABC):
         return {name: value for name, value in body.items() if value is not None}
 
     async def _read(self, client: Any, body: Json, reader: Reader, request: ModelRequest) -> None:
-        async with contextlib.aclosing(self._events(client, body)) as events:
-            async for event in events:
-                try:
-                    text = reader.read(event)
-                except (LookupError, TypeError, AttributeError, ValueError) as error:
-                    raise ModelError(f"the stream is not in the {self._api} format ({error!r})") from None
-                request.stream(text)
-                if reader.done:
-                    break
-            # Only a response that is read to its end leaves its connection fit for the next request.
-            with anyio.move_on_after(_DRAIN_SECONDS), contextlib.suppress(Exception):
-                async for _ in events:
-                    pass
+        try:
+            async with contextlib.aclosing(self._events(client, body)) as events:
+                async for event in events:
+                    request.stream(self._text_of(event, reader))
+                    if reader.done:
+                        break
+                # Only a response that is read to its end leaves its connection fit for the next request.
+                with anyio.move_on_after(_DRAIN_SECONDS), contextlib.suppress(Exception):
+                    async for _ in events:
+                        pass
+        except ModelError:
+            raise
+        except Exception as error:
+            raise failures.raised(error, self._address) from None
+
+    def _text_of(self, event: Any, reader: Reader) -> str:
+        try:
+            return reader.read(event)
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise ModelError(f"the stream is not in the {self._api} format ({error!r})") from None
 
 
 def instructions_of(request: ModelRequest) -> str:

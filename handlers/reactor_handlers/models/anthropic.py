@@ -38,7 +38,10 @@ class Anthropic(Adapter):
     def _new_client(self, **options: Any) -> Any:
         with needs_extra("anthropic"):
             import anthropic
-        client = anthropic.AsyncAnthropic(**options, **transport_options(anthropic))
+        try:
+            client = anthropic.AsyncAnthropic(**options, **transport_options(anthropic))
+        except anthropic.AnthropicError as error:  # With no key, it has looked for a profile.
+            raise ModelError(f"{self._no_key()} ({error})") from None
         if not (client.api_key or client.auth_token or client.credentials):
             raise self._no_key()
         return client
@@ -47,7 +50,7 @@ class Anthropic(Adapter):
         import anthropic
 
         # The SDK would walk the whole history of a body given as arguments.
-        required = {"model": self.name, "max_tokens": body["max_tokens"], "messages": [], "stream": True}
+        required = {"model": self.name, "max_tokens": body.get("max_tokens"), "messages": [], "stream": True}
         create = client.messages.with_streaming_response.create
         async with create(**required, extra_body=body, **self._options) as raw:
             if (kind := raw.headers.get("content-type", "")).startswith(("text/html", "application/json")):

@@ -46,7 +46,7 @@ def reported(body: Any, status: int | None = None, headers: Mapping[str, str] | 
     message = str(error.get("message") or error.get("detail") or body or "no reason was given")
     if status is None:
         statuses = (int(kind) if re.fullmatch(r"[45]\d\d", kind) else _STATUSES.get(kind) for kind in kinds)
-        status = next(filter(None, statuses), 0)
+        status = next(filter(None, statuses), 503 if "overloaded" in message.lower() else 0)
     else:
         message = f"HTTP {status}{f' ({_HINTS[status]})' if status in _HINTS else ''}: {message}"
     overflow = status != 429 and bool(_OVERFLOW.search(" ".join([*kinds, message])))

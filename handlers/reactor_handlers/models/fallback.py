@@ -45,7 +45,7 @@ class Fallback:
         raise ModelError(
             "every model failed: " + "; ".join(map(str, failures)),
             retryable=bool(waits),
-            retry_after=None if None in waits else min(filter(None, waits), default=None),
+            retry_after=min(waits, key=lambda wait: wait or 0, default=None),
             overflow=any(failure.overflow for failure in failures),
         )
 

@@ -47,9 +47,7 @@ class OpenAIChat(OpenAIAdapter):
     def _response_format(self, request: ModelRequest) -> Json | None:
         # Other servers hold every token to the format, which would leave the model no way to call a tool.
         calls_barred = not request.tools or request.tool_choice == "none"
-        if (wanted := answer_format(request)) and (
-            calls_barred or self.provider.endswith("@api.openai.com")
-        ):
+        if (wanted := answer_format(request)) and (calls_barred or self.provider.endswith("@api.openai.com")):
             return {"type": "json_schema", "json_schema": wanted}
         return None
 

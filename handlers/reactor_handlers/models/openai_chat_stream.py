@@ -110,8 +110,8 @@ class ChatReader:
             return call
         if name != call.name or (id and call.id and id != call.id):
             return None
-        so_far = "".join(call.arguments).rstrip()
-        is_whole = so_far.endswith("}") and parsed_object(so_far) is not None
+        may_be_whole = "".join(call.arguments[-1:]).rstrip().endswith("}")
+        is_whole = may_be_whole and parsed_object("".join(call.arguments)) is not None
         return None if is_whole and (arguments or index is None) else call
 
     def reply(self, provider: str, model: str) -> Reply:

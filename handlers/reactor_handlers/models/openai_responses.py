@@ -104,6 +104,7 @@ class _ResponsesReader:
     def __init__(self) -> None:
         self.done = False
         self._items: list[Json] = []
+        self._streamed: list[str] = []
         self._response: Json = {}
 
     def read(self, event: Any) -> str:
@@ -111,7 +112,8 @@ class _ResponsesReader:
             return ""
         kind = event["type"]
         if kind in ("response.output_text.delta", "response.refusal.delta"):
-            return str(event["delta"])
+            self._streamed.append(event["delta"])
+            return self._streamed[-1]
         if kind == "response.output_item.done":
             self._items.append(event["item"])
         elif kind == "response.failed":
@@ -139,7 +141,7 @@ class _ResponsesReader:
                 item = without(item, "call_id", "name", "arguments")
             blocks.append(item)
         return Reply(
-            text="".join(texts),
+            text="".join(texts) or joined(self._streamed),
             tool_calls=tuple(calls),
             usage=_usage_of(response["usage"]) if response.get("usage") else None,
             model=response.get("model") or model,

@@ -1,0 +1,60 @@
+"""`reactor chat`: talk to a model in a terminal, or through a pipe."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import click
+from anyio.from_thread import start_blocking_portal
+
+from reactor import Agent, Ask, Model, Tool, ToolCall, before_tool
+from reactor_handlers.cli.chat_dialogue import Dialogue
+from reactor_handlers.cli.chat_input import Keyboard
+from reactor_handlers.mcp import MCPConnection
+from reactor_handlers.models import model_named
+
+
+@click.command("chat")
+@click.option("--model", "name", required=True, metavar="PROVIDER:NAME", help="The model to talk to.")
+@click.option("--mcp", multiple=True, metavar="COMMAND|URL", help="An MCP server's tools. May be repeated.")
+@click.option("--journal", type=click.Path(), metavar="FILE", help="Keep the talk here, or resume it.")
+@click.option("--instructions", default="", metavar="TEXT", help="The system prompt.")
+@click.option("--yes", is_flag=True, help="Run every tool call without asking.")
+@click.option("--one-message", is_flag=True, help="Send all of the input as one message, not one a line.")
+def command(
+    name: str, mcp: tuple[str, ...], journal: str | None, instructions: str, yes: bool, one_message: bool
+) -> None:
+    """Talk to a model. Ctrl-C ends the turn, and Ctrl-D the talk.
+
+    PROVIDER is openai (the Responses API), openai-chat (also any compatible server) or anthropic. Keys and
+    addresses come from OPENAI_API_KEY, OPENAI_BASE_URL, ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL.
+    """
+    model, keyboard = model_named(name), Keyboard(one_message)
+
+    @contextlib.asynccontextmanager
+    async def opened() -> AsyncIterator[Dialogue]:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(model.aclose)
+            servers = [await stack.enter_async_context(MCPConnection(server)) for server in mcp]
+            agent = _agent(model, instructions, [server.tools for server in servers])
+            session = await stack.enter_async_context(agent.session(journal=journal))
+            yield Dialogue(session, portal, keyboard, approve_all=yes)
+
+    # The session runs in a thread, since line editing and Ctrl-C belong to the main one on every platform.
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(opened()) as dialogue:
+        dialogue.run()
+
+
+def _agent(model: Model, instructions: str, tools_by_server: Sequence[Sequence[Tool]]) -> Agent[Any]:
+    tools: dict[str, Tool] = {}
+    for number, offered in enumerate(tools_by_server, 1):
+        for tool in offered:
+            name = f"server{number}_{tool.name}"[:64] if tool.name in tools else tool.name
+            tools[name] = dataclasses.replace(tool, name=name)
+
+    @before_tool()
+    async def ask_before_changes(call: ToolCall) -> Ask | None:
+        return None if tools[call.name].parallel else Ask("its server does not mark it read-only")
+
+    return Agent(model, instructions=instructions, tools=tools.values(), hooks=[ask_before_changes])
