@@ -38,6 +38,12 @@ def ask_first(call: ToolCall) -> Ask:
     return Ask("A refund cannot be undone.")
 
 
+async def type_out(request: ModelRequest, text: str) -> None:
+    for start in range(0, len(text), 4):
+        request.stream(text[start : start + 4])
+        await anyio.sleep(0.08)
+
+
 async def model(request: ModelRequest) -> Reply:
     last = request.messages[-1]
     if last.role == "tool":
@@ -48,9 +54,7 @@ async def model(request: ModelRequest) -> Reply:
         text = STORY
     else:
         text = f"You said: {last.text}"
-    for start in range(0, len(text), 4):
-        request.stream(text[start : start + 4])
-        await anyio.sleep(0.04)
+    await type_out(request, text)
     return Reply(text)
 
 
@@ -87,7 +91,12 @@ def me(request: Request, response: Response) -> dict[str, str]:
 app.mount("/sessions", session_app(sessions, authorize=is_owner))
 app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description="Serve the chat page on this machine only.")
     parser.add_argument("--port", type=int, default=8000)
     uvicorn.run(app, host="127.0.0.1", port=parser.parse_args().port)
+
+
+if __name__ == "__main__":
+    main()

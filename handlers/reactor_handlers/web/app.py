@@ -51,8 +51,10 @@ def session_app(
         gate = _Gate(sessions, authorize, action, handler, body, max_body)
         return Route(f"/{{session:path}}/{name}", gate, methods=[method], name=name)
 
+    # Past the agent's own limit, `send` would wait for room, and so hold the request.
+    sender = _Sender(min(max_queued, sessions.agent.limits.max_queued or max_queued))
     routes = [
-        route("POST", "messages", "send", _Sender(max_queued), wire.Send),
+        route("POST", "messages", "send", sender, wire.Send),
         route("GET", "updates", "read", _updates),
         route("POST", "interrupt", "interrupt", _interrupt, wire.Interrupt),
         route("POST", "approvals", "approve", _answer, wire.Answer),
@@ -75,10 +77,10 @@ class _Gate(msgspec.Struct):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         id = request.path_params["session"]
-        allowed = self.authorize(request, id, self.action)
-        if (await allowed if inspect.isawaitable(allowed) else allowed) is not True:
-            raise HTTPException(403, "you may not do this to this session")
+        await self._admit(request, id, self.action)
         body: Any = self.body and await wire.read_body(request, self.body, self.max_body)
+        if isinstance(body, wire.Send) and body.when_busy == "interrupt":
+            await self._admit(request, id, "interrupt")
         async with contextlib.AsyncExitStack() as stack:
             try:
                 session = await stack.enter_async_context(self.sessions.open(id))
@@ -87,6 +89,11 @@ class _Gate(msgspec.Struct):
             response = await self.handler(session, request, body)
             with contextlib.suppress(SendTimeoutError):
                 await response(scope, receive, send)
+
+    async def _admit(self, request: Request, id: str, action: Action) -> None:
+        allowed = self.authorize(request, id, action)
+        if (await allowed if inspect.isawaitable(allowed) else allowed) is not True:
+            raise HTTPException(403, f"{action} is not allowed on this session")
 
 
 class _Sender:

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount
 
-from reactor import Agent, Ask, BuildError, Image, Reply, ToolCall, before_tool
+from reactor import Agent, Ask, BuildError, Image, Limits, Reply, ToolCall, before_tool
 from reactor.testing import ScriptedModel
 from reactor_handlers.web import session_app
 
@@ -54,8 +54,10 @@ PAY = ToolCall("c1", "pay", {"amount": 3})
 @pytest.fixture
 def serve(tmp_path):
     @contextlib.asynccontextmanager
-    async def serve(agent, authorize=lambda request, id, action: id.startswith("ann"), **options):
-        async with agent.sessions(tmp_path) as sessions:
+    async def serve(
+        agent, authorize=lambda request, id, action: id.startswith("ann"), max_running=None, **options
+    ):
+        async with agent.sessions(tmp_path, max_running=max_running) as sessions:
             app = Starlette(routes=[Mount("/s", session_app(sessions, authorize=authorize, **options))])
             async with httpx.AsyncClient(
                 transport=httpx.ASGITransport(app), base_url="http://app/s"
@@ -134,6 +136,16 @@ async def test_a_stream_with_no_good_cursor_begins_with_all_that_is_under_way(se
         model.go.set()
     assert (reset["state"], reset["text"]) == ("THINKING", "One ")
     assert [each["text"] for each in reset["messages"] + reset["queued"]] == ["Hi", "And then?"]
+
+
+async def test_history_holds_a_message_that_waits_for_the_pool_to_have_room(serve):
+    async with serve(Agent(model := Slow()), max_running=1) as client:
+        await start(client)
+        await model.halfway.wait()
+        await client.post("/ann2/messages", json={"text": "Me too"})
+        now = await history(client, "ann2")
+        model.go.set()
+    assert (now["messages"], [each["text"] for each in now["queued"]]) == ([], ["Me too"])
 
 
 async def test_history_holds_a_result_that_finished_while_its_sibling_waits(serve):
@@ -219,6 +231,13 @@ async def test_only_true_lets_a_request_in(serve, answer):
         assert (await client.get("/ann/history")).status_code == 403
 
 
+async def test_one_who_may_only_send_cannot_interrupt_with_a_message(serve):
+    async with serve(Agent(ScriptedModel("Hello.")), lambda request, id, action: action == "send") as client:
+        for when_busy, status in [("interrupt", 403), ("queue", 202)]:
+            response = await client.post("/ann/messages", json={"text": "Hi", "when_busy": when_busy})
+            assert response.status_code == status
+
+
 async def test_authorize_can_choose_its_own_refusal(serve):
     def authorize(*_):
         raise HTTPException(401, "log in", {"WWW-Authenticate": "Bearer"})
@@ -259,8 +278,9 @@ async def test_a_large_body_is_refused_without_being_read_to_its_end(serve, head
     assert (response.status_code, len(taken)) == (413, chunks)
 
 
-async def test_a_burst_of_messages_cannot_overfill_the_queue_or_block_stop(serve):
-    async with serve(Agent(model := Slow()), max_queued=3) as client:
+@pytest.mark.parametrize(("own", "agents"), [(3, None), (20, 3)])
+async def test_a_burst_of_messages_cannot_overfill_the_queue_or_block_stop(serve, own, agents):
+    async with serve(Agent(model := Slow(), limits=Limits(max_queued=agents)), max_queued=own) as client:
         await start(client)
         await model.halfway.wait()
         burst = await asyncio.gather(*(client.post("/ann/messages", json={"text": "x"}) for _ in range(10)))

@@ -15,6 +15,23 @@ from tests.samples import ROOT
 
 # ruff: noqa: F811
 EXAMPLE = ROOT / "examples" / "chat" / "app.py"
+SO_FAR = 60
+# While the file `hold` exists, a long reply stops in mid-stream, so that no test races the clock.
+LAUNCHER = f"""
+import os, sys, anyio
+sys.path.insert(0, {str(EXAMPLE.parent)!r})
+import app
+
+async def held(request, text, type_out=app.type_out):
+    await type_out(request, text[:8])
+    request.stream(text[8:{SO_FAR}])
+    while text == app.STORY and os.path.exists("hold"):
+        await anyio.sleep(0.02)
+    request.stream(text[{SO_FAR}:])
+
+app.type_out = held
+app.main()
+"""
 
 
 class Server:
@@ -22,10 +39,11 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.folder, self.url = folder, f"http://127.0.0.1:{self.port}"
+        self.hold = folder / "hold"
 
     def start(self):
         with (self.folder / "server.log").open("ab") as log:
-            command = [sys.executable, EXAMPLE, "--port", str(self.port)]
+            command = [sys.executable, "-c", LAUNCHER, "--port", str(self.port)]
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
         while self.process.poll() is None:
             try:
@@ -51,6 +69,7 @@ def server(browser, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("chat"))
     server.start()
     yield server
+    server.hold.unlink(missing_ok=True)
     server.stop()
     assert "Traceback" not in server.log
 
@@ -78,31 +97,31 @@ def messages(chat):
     return chat.locator("#messages > div")
 
 
-def begin_story(chat):
+@pytest.fixture
+def mid_story(chat, server, story):
+    server.hold.touch()
     say(chat, "A story")
-    expect(chat.locator("#streaming")).to_contain_text("The keeper")
+    expect(chat.locator("#streaming")).to_have_text(story[:SO_FAR])
+    return chat
 
 
-def test_a_reload_in_mid_stream_loses_neither_text_nor_a_queued_message(chat, story):
-    begin_story(chat)
+def test_a_reload_in_mid_stream_loses_neither_text_nor_a_queued_message(mid_story, chat, server, story):
     say(chat, "Thanks")
     expect(chat.locator("#queued")).to_have_text("Thanks")
     chat.reload()
     expect(chat.locator("#queued")).to_have_text("Thanks")
-    shown = chat.text_content("#streaming")
-    assert shown.startswith("The keeper") and story.startswith(shown) and shown != story
+    expect(chat.locator("#streaming")).to_have_text(story[:SO_FAR])
+    server.hold.unlink()
     expect(messages(chat)).to_have_text(["A story", story, "Thanks", "You said: Thanks"])
     expect(chat.locator("#queued")).to_be_empty()
 
 
-def test_stop_keeps_the_text_so_far_and_the_chat_goes_on(chat, story):
-    begin_story(chat)
+def test_stop_keeps_the_text_so_far_and_the_chat_goes_on(mid_story, chat, story):
     chat.click("#stop")
-    kept = chat.text_content(".partial")
-    assert kept.startswith("The keeper") and story.startswith(kept) and kept != story
+    expect(chat.locator(".partial")).to_have_text(story[:SO_FAR])
     expect(chat.locator("#stop")).to_be_disabled()
     say(chat, "Enough")
-    expect(messages(chat)).to_have_text(["A story", kept, "Enough", "You said: Enough"])
+    expect(messages(chat)).to_have_text(["A story", story[:SO_FAR], "Enough", "You said: Enough"])
 
 
 @pytest.mark.parametrize(
@@ -124,9 +143,10 @@ def test_markup_stays_text(chat):
     expect(chat.locator("main img, main script")).to_have_count(0)
 
 
-def test_the_page_catches_up_by_itself_after_a_restart_in_mid_stream(chat, server, story):
-    begin_story(chat)
-    server.stop()
+def test_the_page_catches_up_by_itself_after_a_crash_in_mid_stream(mid_story, chat, server, story):
+    server.process.kill()
+    server.process.wait()
+    server.hold.unlink()
     server.start()
     expect(messages(chat)).to_have_text(["A story", story])
     expect(chat.locator("#streaming")).to_be_empty()
@@ -158,3 +178,11 @@ def test_one_visitor_cannot_touch_anothers_session(server):
 
 def test_it_listens_on_loopback(server):
     assert f"running on {server.url}" in server.log
+
+
+def test_an_open_stream_does_not_hold_up_a_shutdown(chat, server):
+    server.stop()
+    expect(chat.locator("#state")).to_have_text("reconnecting")
+    server.start()
+    expect(chat.locator("#state")).to_have_text("IDLE")
+    chat.faults[:] = [fault for fault in chat.faults if "net::ERR_" not in fault]
