@@ -33,7 +33,7 @@ def render(report: Report) -> str:
     title = f"{len(files)} files" if len(files) > 1 else PurePath(report.sessions[0].file).name
     outlines = Outlines()
     sessions = [session_data(session, outlines, len(files) > 1) for session in report.worst_first()]
-    data = {"sessions": sessions, "diagrams": outlines.drawn, "warnings": [*report.errors, *report.warnings]}
+    data = {"sessions": sessions, "diagrams": outlines.drawn, "warnings": _warnings(report)}
     style, script = _source("page.css") + _source("diagram.css"), "\n".join(map(_source, SCRIPTS))
     return Template(_source("page.html")).substitute(
         title=html.escape(title).encode("utf-8", "replace").decode(),
@@ -44,6 +44,14 @@ def render(report: Report) -> str:
         # With no "<" in it, no text can end the element that holds it.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
+
+
+def _warnings(report: Report) -> list[str]:
+    """A page gets passed on, so it names its logs without their folders."""
+    warnings = [*report.errors, *report.warnings]
+    for file in {session.file for session in report.sessions} if warnings else ():
+        warnings = [warning.replace(file, PurePath(file).name) for warning in warnings]
+    return warnings
 
 
 def _source(name: str) -> str:

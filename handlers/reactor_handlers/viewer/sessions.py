@@ -22,7 +22,7 @@ STATE_TONES = {"THINKING": "model", "RESPONDING": "model", "COMPACTING": "model"
 def session_data(session: SessionReport, outlines: Outlines, with_file: bool) -> Json:
     tools, problems = _tool_names(session), len(session.problems)
     began, times = _times(session.steps)
-    steps = [
+    steps: list[Json] = [
         _step(session, step, tools) | {"time": time} for step, time in zip(session.steps, times, strict=True)
     ]
     for key, tone, remarks in (
@@ -117,12 +117,14 @@ def _summary(step: Step, tools: dict[str, str]) -> str:
 
 
 def _detail(step: Step) -> str:
-    """The event's data, less what the conversation shows."""
+    """The event's data, less what the conversation shows and a provider's opaque blocks."""
     data = step.data
     if isinstance(data, UserMessage | Reply | ToolResult):
         shown = ("text", "tool_calls") if data in step.messages else ()
         fields = msgspec.structs.asdict(data)
         data = {name: value for name, value in fields.items() if value and name not in (*shown, "blocks")}
+    elif isinstance(reply := getattr(data, "reply", None), Reply):
+        data = msgspec.structs.replace(data, reply=msgspec.structs.replace(reply, blocks=()))
     return "" if data is None or data == {} else _json(data, indent=2)
 
 

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import structlog
 from playwright.sync_api import expect
 
-from reactor import Agent, Reply, ToolCall
+from reactor import Agent, Machine, Reactor, Reply, ToolCall
 from reactor.testing import ScriptedModel
 from reactor_handlers.logs import replay
 from reactor_handlers.viewer import render
@@ -57,6 +58,10 @@ def canvas(page):
     return page.evaluate("document.querySelector('#lanes').toDataURL()")
 
 
+def playhead(page):
+    return page.locator("#playhead").bounding_box()["x"]
+
+
 def unanswered(*ids):
     """A chat transcript in which the user talks on past each of these calls."""
     messages = [{"role": "user", "content": "Go"}]
@@ -72,13 +77,13 @@ def test_stepping_moves_the_diagram_the_conversation_and_the_lanes_together(page
     assert (position(page), move(page)) == (2, ["IDLE", "user_message", "THINKING"])
     assert page.text_content(".state.lit") == "THINKING"
     assert texts(page) == ["Checkout is failing. Find out why, and fix it."]
-    before = canvas(page)
+    before = playhead(page)
     press(page, "ArrowRight")
     assert page.text_content(".state.lit") == "TOOL_CALL" and "tool_needed" in page.text_content(".arrow.lit")
     assert page.locator(".call b").all_text_contents() == ["error_rate", "recent_deploys", "search_logs"]
-    assert canvas(page) != before
+    assert playhead(page) > before
     press(page, "ArrowLeft")
-    assert len(texts(page)) == 1 and canvas(page) == before
+    assert len(texts(page)) == 1 and playhead(page) == before
     press(page, "End", "ArrowRight")
     assert texts(page) == [
         message.text for message in replay(journal, steps=True).only().messages if message.text
@@ -129,7 +134,7 @@ def test_search_lists_marks_and_visits_its_matches(page, show, journal):
         visited.append(position(page))
     assert visited == [15, 23, 15, 23]
     page.fill("#search", ".*(")
-    assert page.text_content("#rows") == "Nothing matches."
+    assert page.text_content("#no-events") == "Nothing matches."
     press(page, "Escape", "ArrowLeft")
     assert (position(page), page.text_content("#matches")) == (22, "")
 
@@ -204,12 +209,30 @@ def test_a_list_of_names_has_no_times_and_opens_at_its_problem(page, show, tmp_p
     expect(page.locator("#by-time")).to_be_disabled()
 
 
+def test_a_plain_machines_log_lines_draw_the_transitions_that_were_seen(page, show, tmp_path):
+    async def run(path):
+        with path.open("w", encoding="utf-8") as file:
+            log = structlog.wrap_logger(structlog.PrintLogger(file), [structlog.processors.JSONRenderer()])
+            async with Reactor(Machine("shut", {("shut", "open"): "ajar"}), log=log) as door:
+                await door.send("open")
+
+    show(record(run, tmp_path / "host.log"))
+    assert (page.text_content(".state.lit"), page.text_content(".arrow.lit")) == ("ajar", "open")
+    expect(page.locator("#talk")).to_be_hidden()
+
+
+def test_a_torn_last_line_is_mentioned(page, show, journal, tmp_path):
+    (torn := tmp_path / "torn.jsonl").write_bytes(journal.read_bytes()[:-20])
+    show(torn)
+    expect(page.locator("#warnings")).to_contain_text("line 24")
+
+
 def test_a_session_with_no_events_says_so(page, show, journal, tmp_path):
     (empty := tmp_path / "empty.jsonl").write_bytes(journal.read_bytes().splitlines(keepends=True)[0])
     show(empty)
     press(page, "ArrowRight", "End", "p", "i", "+")
     page.click("#lanes")
-    assert page.text_content("#rows") == "This session has no events."
+    assert page.text_content("#no-events") == "This session has no events."
 
 
 def test_the_theme_follows_the_system_until_it_is_switched(page, show, journal):

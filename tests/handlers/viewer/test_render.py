@@ -2,10 +2,13 @@ import json
 import re
 
 import pytest
+import structlog
 
+from reactor import Agent, Deny, Image, Reply, ToolCall, after_model
+from reactor.testing import ScriptedModel
 from reactor_handlers.logs import LogError, Report, replay
 from reactor_handlers.viewer import render
-from tests.handlers.viewer.journals import incident, record
+from tests.handlers.viewer.journals import error_rate, incident, record
 
 
 @pytest.fixture
@@ -50,8 +53,31 @@ def test_a_call_that_the_log_leaves_open_is_shown_as_unfinished(journal):
     assert ("tool", "search_logs", 4.6, "unfinished") in bars(replay(journal, steps=True))
 
 
+def test_log_lines_with_no_messages_still_fill_the_lanes(tmp_path):
+    async def run(path):
+        with path.open("w", encoding="utf-8") as file:
+            log = structlog.wrap_logger(structlog.PrintLogger(file), [structlog.processors.JSONRenderer()])
+            model = ScriptedModel(ToolCall("c1", "error_rate", {"service": "a"}), "Fine.", delay=2)
+            await Agent(model, tools=[error_rate]).run("Look", log=log)
+
+    found = bars(replay(record(run, tmp_path / "host.log"), steps=True))
+    work = [(lane, label, status) for lane, label, _, status in found if lane != "wait"]
+    assert work == [("model", "model", ""), ("tool", "error_rate", ""), ("model", "model", "")]
+
+
 def test_the_page_does_not_tell_where_the_log_was_kept(journal):
+    journal.write_bytes(journal.read_bytes()[:-20])  # Its warning names the file.
     assert journal.parent.name not in render(replay(journal, steps=True))
+
+
+def test_opaque_blocks_and_the_bytes_of_images_are_left_out(tmp_path):
+    async def run(path):
+        replies = [Reply(text, blocks=({"thinking": "private"},)) for text in ("Too soon.", "Done.")]
+        hook = after_model(lambda reply: Deny("Go on.") if reply.text == "Too soon." else None)
+        await Agent(ScriptedModel(*replies), hooks=[hook]).run("Go", images=[Image(b"\0" * 99)], journal=path)
+
+    page = render(replay(record(run, tmp_path / "run.jsonl"), steps=True))
+    assert "Too soon." in page and "private" not in page and "AAAAAAAA" not in page
 
 
 def test_a_report_without_steps_or_sessions_is_refused(journal):

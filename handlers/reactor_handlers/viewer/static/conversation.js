@@ -8,41 +8,50 @@ const ROLES = {
   tool: ["result tool", "Result"],
 };
 
-function showConversation(session, step, pattern, onPick) {
-  const box = $("conversation");
-  const said = session.messages.filter((message) => message.step <= step && !(message.until <= step));
-  const draw = (message) => drawMessage(message, message.step === step, pattern, onPick);
-  const added = said.length - firstIndex(said, (message) => message.step >= step);
-  let from = said.length;
-
-  const earlier = link("", () => {
-    const below = box.scrollHeight - box.scrollTop;
-    drawMore(PAGE_OF_MESSAGES * 4);
-    box.scrollTop = box.scrollHeight - below;
-  });
-  function drawMore(number) {
-    const to = from;
-    from = Math.max(0, to - number);
-    earlier.after(...said.slice(from, to).map(draw));
-    earlier.textContent = `Show earlier messages (${digits(from)})`;
-    earlier.hidden = from === 0;
+class Conversation {
+  constructor(onPick) {
+    this.box = $("conversation");
+    this.onPick = onPick;
+    $("earlier").onclick = () => {
+      const below = this.box.scrollHeight - this.box.scrollTop;
+      this.drawLast(this.number + 4 * PAGE_OF_MESSAGES);
+      this.box.scrollTop = this.box.scrollHeight - below;
+    };
   }
 
-  box.replaceChildren(earlier);
-  drawMore(Math.max(PAGE_OF_MESSAGES, pattern ? added : 0));
-  const why = session.messages.length ? "Nothing has been said yet." : "This log holds no messages.";
-  if (!said.length) box.append(element("p", "empty", why));
-  $("message-count").textContent = count(said.length, "message");
-  const found = box.querySelector(".new mark");
-  box.scrollTop = found ? found.offsetTop - box.clientHeight / 2 : box.scrollHeight;
+  open(session, pattern) {
+    this.session = session;
+    this.messages = new Children($("messages"), (message) => drawMessage(message, pattern, this.onPick));
+    document.body.classList.toggle("no-messages", !session.messages.length);
+  }
+
+  show(step) {
+    const { box } = this;
+    this.step = step;
+    const said = (this.said = this.session.messages.filter((each) => each.step <= step && !(each.until <= step)));
+    this.drawLast(Math.max(PAGE_OF_MESSAGES, said.length - firstIndex(said, (each) => each.step >= step)));
+    $("message-count").textContent = count(said.length, "message");
+    $("nothing-said").hidden = said.length > 0;
+    const found = box.querySelector(".new mark");
+    box.scrollTop = found ? found.offsetTop - box.clientHeight / 2 : box.scrollHeight;
+  }
+
+  drawLast(number) {
+    this.number = number;
+    for (const [message, node] of this.messages.show(this.said.slice(-number))) {
+      node.classList.toggle("new", message.step === this.step);
+    }
+    $("earlier").textContent = `Show earlier messages (${digits(this.said.length - number)})`;
+    $("earlier").hidden = this.said.length <= number;
+  }
 }
 
-function drawMessage(message, isNew, pattern, onPick) {
+function drawMessage(message, pattern, onPick) {
   const [look, role] = ROLES[message.role];
   const notes = [message.source, message.status, message.partial && "cut short", message.images && count(message.images, "image")];
   return element(
     "article",
-    `message ${look} ${message.tone ?? ""} ${isNew ? "new" : ""}`,
+    `message ${look} ${message.tone ?? ""}`,
     element(
       "div",
       "byline",

@@ -3,6 +3,7 @@
 const { sessions, diagrams, warnings } = JSON.parse($("data").textContent);
 const timeline = new Timeline(go);
 const events = new EventList(go);
+const conversation = new Conversation(go);
 const diagram = new Diagram();
 let session, listed, addressTimer;
 let step = 0;
@@ -39,9 +40,9 @@ function go(to) {
   $("position").textContent = total ? `${digits(step + 1)} of ${digits(total)}` : "";
   $("back").disabled = step === 0;
   $("forward").disabled = step >= total - 1;
-  timeline.show(step, pattern && listed);
-  events.show(session, listed, step, pattern);
-  showConversation(session, step, pattern, go);
+  timeline.show(step);
+  events.show(step);
+  conversation.show(step);
   showStep(session.steps[step]);
   // Browsers refuse changes of address that come as fast as a held key repeats.
   clearTimeout(addressTimer);
@@ -84,6 +85,9 @@ function listMatches() {
     });
   }
   $("matches").textContent = pattern ? `${digits(listed.length)} found` : "";
+  events.open(session, listed, pattern);
+  conversation.open(session, pattern);
+  timeline.mark(pattern ? listed : []);
 }
 
 /** The nearest of these steps in a direction, if there is one. */
@@ -172,6 +176,7 @@ $("zoom-out").onclick = KEYS["-"];
 $("zoom-fit").onclick = KEYS[0];
 $("by-time").onclick = $("by-event").onclick = ({ target }) => {
   setAxis(target.id === "by-time");
+  timeline.draw();
   go(step);
 };
 darkSystem.onchange = redraw;

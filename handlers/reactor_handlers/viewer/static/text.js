@@ -12,6 +12,28 @@ function element(tag, className, ...children) {
   return made;
 }
 
+/** Children that follow a list of items. An item that stays keeps its element, so it is not laid out again. */
+class Children {
+  drawn = new Map();
+
+  constructor(parent, draw) {
+    Object.assign(this, { parent, draw });
+    parent.replaceChildren();
+  }
+
+  show(items) {
+    const old = this.drawn;
+    this.drawn = new Map(items.map((item) => [item, old.get(item) ?? this.draw(item)]));
+    for (const [item, node] of old) if (!this.drawn.has(item)) node.remove();
+    let next = this.parent.firstChild;
+    for (const node of this.drawn.values()) {
+      if (node === next) next = next.nextSibling;
+      else this.parent.insertBefore(node, next);
+    }
+    return this.drawn;
+  }
+}
+
 function link(label, onclick) {
   return Object.assign(element("button", "link", label), { onclick });
 }

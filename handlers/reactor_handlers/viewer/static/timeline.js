@@ -43,11 +43,16 @@ class Timeline {
     this.canvas.style.height = `${(this.height += 4)}px`;
   }
 
-  show(step, matches) {
-    [this.step, this.matches] = [step, matches];
+  mark(matches) {
+    this.matches = matches;
+    this.draw();
+  }
+
+  show(step) {
+    this.step = step;
     const place = this.axis.places[step];
     if (place < this.from || place > this.to) this.look(place - (this.to - this.from) / 2, this.to - this.from);
-    else this.draw();
+    else this.placePlayhead();
   }
 
   look(from, width) {
@@ -122,11 +127,11 @@ class Timeline {
   }
 
   draw() {
-    if (!this.session) return;
     const { canvas, pen, colours, height } = this;
     const width = (this.width = canvas.clientWidth);
     [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
     this.scale = Math.max(1, width - GUTTER - MARGIN) / (this.to - this.from);
+    this.placePlayhead();
     if (!this.session.steps.length) return;
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = `500 11px ${getComputedStyle(canvas).fontFamily}`;
@@ -137,25 +142,24 @@ class Timeline {
     pen.clip();
     this.drawRuler();
     for (const { tracks, top } of this.lanes) tracks.forEach((track, index) => this.drawTrack(track, top + index * TRACK));
-    this.drawPlayhead();
     this.drawMarks(this.session.notable, colours.notable);
-    this.drawMarks(this.matches ?? [], colours.text);
+    this.drawMarks(this.matches, colours.text);
     this.drawMarks(this.session.troubled, colours.problem);
   }
 
   drawRuler() {
     const { pen, colours, height } = this;
+    const folds = this.axis.folds.map((step) => [this.x(step), this.x(step + 1), step]);
     for (const [place, label] of this.axis.ticks(this.from, this.to, 90 / this.scale)) {
       const x = Math.round(GUTTER + (place - this.from) * this.scale);
       pen.fillStyle = colours.line;
       pen.fillRect(x, 8, 1, height - 16);
       pen.fillStyle = colours.muted;
-      if (x + 8 + pen.measureText(label).width < this.width) pen.fillText(label, x + 5, 14);
+      const [wall] = folds.find(([left]) => left >= x - 1) ?? [Infinity];
+      if (x + 8 + pen.measureText(label).width < Math.min(wall, this.width)) pen.fillText(label, x + 5, 14);
     }
-    pen.fillStyle = colours.muted;
-    for (const step of this.axis.folds) {
-      const [left, right] = [this.x(step), this.x(step + 1)];
-      const label = `‹ ${duration(this.axis.values[step + 1] - this.axis.values[step])} ›`;
+    for (const [left, right, step] of folds) {
+      const label = `+${duration(this.axis.values[step + 1] - this.axis.values[step])}`;
       const room = right - left - pen.measureText(label).width;
       pen.fillStyle = colours.inset;
       pen.fillRect(left + 1, 6, right - left - 2, height - 12);
@@ -176,9 +180,11 @@ class Timeline {
       painted = right;
       pen.fillStyle = colours[span.tone || (span.lane === "state" ? "model" : span.lane)];
       pen.globalAlpha = quiet ? 0.22 : 1;
-      pen.beginPath();
-      pen.roundRect(left, top, right - left, TRACK - 3, right - left > 8 ? 4 : 0);
-      pen.fill();
+      if (right - left > 8) {
+        pen.beginPath();
+        pen.roundRect(left, top, right - left, TRACK - 3, 4);
+        pen.fill();
+      } else pen.fillRect(left, top, right - left, TRACK - 3);
       pen.globalAlpha = 1;
       const start = Math.max(left, GUTTER - 8) + 6;
       if (right - start < 12) continue;
@@ -189,15 +195,10 @@ class Timeline {
     }
   }
 
-  drawPlayhead() {
-    const { pen, colours, height } = this;
+  placePlayhead() {
     const x = Math.round(this.x(this.step));
-    pen.fillStyle = colours.card;
-    pen.globalAlpha = 0.3;
-    pen.fillRect(Math.max(x, 0), RULER - 2, this.width, height - RULER - 4);
-    pen.globalAlpha = 1;
-    pen.fillStyle = colours.text;
-    pen.fillRect(x - 0.75, 22, 1.5, height - 28);
+    $("playhead").hidden = !(x >= GUTTER - 8);
+    $("playhead").style.left = `${x - 1}px`;
   }
 
   drawMarks(steps, colour) {
