@@ -10,12 +10,14 @@ from reactor import Message, Reply, ToolCall, ToolResult, UserMessage
 from reactor_handlers.cli.terminal import console, one_line, printable
 from reactor_handlers.logs import Difference, Problem, Report, SessionReport, Step
 
+Row = tuple[str, Sequence[str]]
+
 _LISTED_SESSIONS, _LISTED_FINDINGS, _LISTED_TOOLS = 20, 20, 10
 _KIND_STYLES = {"problem": "bold red", "stale": "dim", "ignored": "dim"}
 
 
 def show(report: Report, *, timeline: bool, conversation: bool, differences: list[Difference] | None) -> None:
-    out, lines = console(), []
+    out, lines = console(), list[Text]()
     if len(report.sessions) == 1 or timeline or conversation:
         for session in report.sessions:
             lines += _session(session, timeline, conversation, max(out.width, 100))
@@ -49,7 +51,7 @@ def _seconds(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _table(rows: Sequence[tuple[str, Sequence[str]]], right: tuple[int, ...] = ()) -> Iterator[Text]:
+def _table(rows: Sequence[Row], right: tuple[int, ...] = ()) -> Iterator[Text]:
     """Rows, each with its style, in aligned columns. An empty column takes no room."""
     widths = [max(map(len, column)) for column in zip(*(cells for _, cells in rows), strict=True)]
     for style, cells in rows:
@@ -85,7 +87,7 @@ def _session(session: SessionReport, timeline: bool, conversation: bool, width: 
 
 def _timeline(steps: list[Step], width: int) -> Iterator[Text]:
     began = next((step.time for step in steps if step.time is not None), 0.0)
-    rows = [("dim", ("#", "time" if began else "", "state", "event", "next", ""))]
+    rows: list[Row] = [("dim", ("#", "time" if began else "", "state", "event", "next", ""))]
     for step in steps:
         time = "" if step.time is None else f"{step.time - began:.2f}"
         target = (
@@ -152,7 +154,7 @@ def _totals(sessions: list[SessionReport]) -> Iterator[Text]:
     by_state: Counter[str] = Counter()
     tools: dict[str, list[float]] = {}
     for session in sessions:
-        by_state.update(session.seconds_by_state)  # type: ignore[arg-type]
+        by_state.update(session.seconds_by_state)
         for name, totals in session.tools.items():
             sums = tools.setdefault(name, [0, 0, 0])
             sums[:] = sums[0] + totals.seconds, sums[1] + totals.calls, sums[2] + totals.failures

@@ -62,7 +62,7 @@ def gathered(entries: Iterable[Entry], *, patient: bool) -> Iterator[Entry]:
         if first.group is None:
             yield first
             continue
-        parts, results, passed = [first], [], []
+        parts, results, passed = [first], list[Entry](), list[Entry]()
         waiting, prompted = _call_ids(first), False
         while len(passed) < REACH and (entry := take()):
             item = entry.item

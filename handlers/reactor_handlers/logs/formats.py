@@ -143,7 +143,7 @@ class _Finder:
             for each in value:
                 yield from self._arrays(each, {}, "", depth + 1)
         elif isinstance(value, dict):
-            # A wrapper may hold other views of the same conversation, so the first likely one is the only one.
+            # A wrapper may hold other views of the same conversation, so only the first is read.
             for name in (name for name in _LIKELY_KEYS if name in value):
                 if found := list(self._arrays(value[name], value, name, depth + 1)):
                     yield from found

@@ -157,7 +157,7 @@ def _sessions(scanner: Scanner, options: Options) -> list[SessionReport]:
 
 def nothing_in(scanner: Scanner, options: Options) -> LogError:
     if scanner.first_damage:
-        return LogError(scanner.first_damage)
+        return scanner.first_damage
     why = "it has no event names, journal, Reactor log lines or transcript"
     if not scanner.line:
         why = "the file is empty"

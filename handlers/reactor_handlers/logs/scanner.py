@@ -12,6 +12,8 @@ from reactor_handlers.logs.report import LogError, Report
 
 MAX_DEPTH = 200
 MAX_VALUE = 512 * 2**20
+DAMAGED = object()
+"""The value of a line that is JSON gone wrong."""
 _MAX_WARNINGS = 5
 
 _decode = msgspec.json.Decoder().decode
@@ -47,7 +49,8 @@ class Scanner:
         self.name, self.report = name, report
         self.line = 0
         self.spans: list[Span] = []
-        self.first_damage: str | None = None
+        self.first_damage: LogError | None = None
+        self.damage: LogError | None = None
         self._lines, self._exact = iter(lines), exact
         self._unread: list[bytes] = []
         self._found = self._warnings = 0
@@ -74,8 +77,9 @@ class Scanner:
         try:
             value = self._parse(line[start:], number)
         except ValueError as error:
-            if (value := self._read_on(line, start, error)) is None:
-                return Record(line.decode("utf-8", "replace").strip(), number)
+            value = self._read_on(line, start, error)
+            if not isinstance(value, dict | list):
+                return Record(value, number)
         self._found += 1
         if self._exact:
             self.spans.append(Span(value, number, self.line, start))
@@ -85,7 +89,7 @@ class Scanner:
 
     def skip(self, value: Any) -> None:
         """Count something that is no part of any session."""
-        kind = value.get("type") if isinstance(value, dict) else None
+        kind = value.get("type") if isinstance(value, dict) else "damaged JSON" if value is DAMAGED else None
         self.skip_kind(kind if isinstance(kind, str) else "text" if isinstance(value, str) else "other JSON")
 
     def skip_kind(self, kind: str) -> None:
@@ -127,7 +131,7 @@ class Scanner:
         return Record(line.decode().strip(), number) if line.strip() else None
 
     def _read_on(self, line: bytes, start: int, error: ValueError) -> Any:
-        """The value that a line only opens, or None if it is text or damaged."""
+        """The value that a line only opens, or else its text, or `DAMAGED`."""
         number, taken = self.line, [line]
         if _depth_change(line[start:]) and self._take_rest(taken, start):
             try:
@@ -139,11 +143,13 @@ class Scanner:
             raise self.error(*damage)
         self._unread += reversed(taken[1:])
         self.line = number
-        if not start or line.startswith(b'{"', start):
-            self.first_damage = self.first_damage or str(self.error(*damage))
-            is_last = not line.endswith((b"\n", b"\r"))
-            self.warn(number, "skipped a torn last line" if is_last else f"skipped {damage[1]}")
-        return None
+        if start and not line.startswith(b'{"', start):
+            return line.decode("utf-8", "replace").strip()
+        self.damage = self.error(*damage)
+        self.first_damage = self.first_damage or self.damage
+        is_last = not line.endswith((b"\n", b"\r"))
+        self.warn(number, "skipped a torn last line" if is_last else f"skipped {damage[1]}")
+        return DAMAGED
 
     def _take_rest(self, taken: list[bytes], start: int) -> bool:
         """Add lines until the brackets close or JSON stops. False if the first was only a torn record."""

@@ -131,7 +131,7 @@ class Follower:
 
     def _result(self, result: ToolResult, entry: Entry) -> None:
         call = next((each for each in self._open if each.call.id == result.call_id), None)
-        self.tally.answered(call and call.id, result.status, entry.time)
+        self.tally.answered(call.id if call else None, result.status, entry.time)
         if call is None:
             return self._stray(result, entry)
         call.result = entry

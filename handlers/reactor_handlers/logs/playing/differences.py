@@ -22,7 +22,8 @@ class Difference:
     today: str
 
     def __repr__(self) -> str:
-        return f"{self.file}, session {self.session}, {self.where}: recorded: {self.recorded}; today: {self.today}"
+        place = f"{self.file}, session {self.session}, {self.where}"
+        return f"{place}: recorded: {self.recorded}; today: {self.today}"
 
 
 class _Mark(NamedTuple):

@@ -37,6 +37,7 @@ class Watched(MemoryJournal):
     def __init__(self) -> None:
         super().__init__()
         self.changed, self.written_at = anyio.Event(), 0.0
+        self.turn = 0  # How many turns had ended as the latest began.
         self._unread: deque[bytes] = deque()
 
     async def append(self, seq: int, record: bytes) -> None:
@@ -48,6 +49,8 @@ class Watched(MemoryJournal):
         else:
             taken = next(self._steps)[1]
         assert taken
+        if taken.transition and taken.transition.source == "IDLE":
+            self.turn = len(taken.snapshot.context.endings)
         self.snapshot, self.written_at = taken.snapshot, anyio.current_time()
         self.wake()
 
@@ -71,13 +74,13 @@ class Director:
         self._script = script
         self._waiting: dict[str, _Waiting] = {}
         self._turns: dict[int, Turn[Any]] = {}
-        self._aborts: dict[str | None, Abort] = {}
+        self._abort: Abort | None = None
 
     # The stand-ins
 
     async def model(self, request: ModelRequest) -> Reply:
         conversation = self.journal.snapshot.context
-        cues = self._script.model[len(conversation.endings)]
+        cues = self._script.model[self.journal.turn]
         cue = cues.popleft() if cues else Cue(math.inf)
         if cue.text and not isinstance(cue.value, Reply):
             request.stream(cue.text)
@@ -92,7 +95,7 @@ class Director:
             request.stream(cue.value.text)
             return cue.value
         if isinstance(cue.value, Abort):
-            self._aborts[None] = cue.value
+            self._abort = cue.value
             return Reply()
         raise cue.value or ModelError(NO_ANSWER)
 
@@ -101,9 +104,7 @@ class Director:
             if tool.validate:
                 tool.validate(arguments)
             value = await self._wait(f"tool:{ctx.call_id}", self._script.calls.get(f"tool:{ctx.call_id}"))
-            if isinstance(value, Abort):
-                self._aborts[ctx.call_id] = value
-            if value is None or isinstance(value, Abort):
+            if value is None:
                 raise ToolError(NO_ANSWER)
             return value
 
@@ -115,19 +116,20 @@ class Director:
 
     async def respond(self, text: str) -> None:
         snapshot = self.journal.snapshot
-        cues = self._script.respond[len(snapshot.context.endings)]
+        cues = self._script.respond[self.journal.turn]
         value = await self._wait(next(iter(snapshot.plan.jobs)), cues.popleft() if cues else None)
         if isinstance(value, Exception):
             raise value
 
     async def compaction(self, request: ModelRequest, why: str) -> Summary | None:
-        cues = self._script.model[len(self.journal.snapshot.context.endings)]
+        cues = self._script.model[self.journal.turn]
         summary: Summary | None = self._script.summaries.pop(cues[0].order, None) if cues else None
         return summary
 
-    def abort_again(self, seen: Any, ctx: RunContext) -> Abort | None:
-        """What a hook aborted on is not in the journal, so no hook can be shown it."""
-        return self._aborts.pop(ctx.call_id, None)
+    def abort_again(self, reply: Reply) -> Abort | None:
+        """A reply that a hook aborted on is not in the journal, so no hook can be shown it."""
+        abort, self._abort = self._abort, None
+        return abort
 
     async def _wait(self, token: str, cue: Cue | None) -> Any:
         if cue is None:
@@ -155,7 +157,7 @@ class Director:
                     if until <= anyio.current_time():
                         await self._act(session, actions.popleft())
                         continue
-                elif token and (self._waiting[token].cue.order < math.inf or self._goes_on(snapshot)):
+                elif token and (self._waiting[token].cue.order < math.inf or self._goes_on()):
                     until = self._waiting[token].due
                     if until <= anyio.current_time():
                         self._waiting.pop(token).go.set()
@@ -172,12 +174,12 @@ class Director:
         if snapshot.state == "IDLE" or action.when_idle:
             return snapshot.state == "IDLE"
         # With no work waiting, the session is between tries at a model step.
-        cues = [self._waiting[token].cue] if token else self._script.model[len(snapshot.context.endings)]
+        cues = [self._waiting[token].cue] if token else self._script.model[self.journal.turn]
         return not cues or action.order <= cues[0].order
 
-    def _goes_on(self, snapshot: core.Snapshot[Conversation]) -> bool:
+    def _goes_on(self) -> bool:
         """Whether the recording has later turns, which work with no answer must not hold up."""
-        turn = len(snapshot.context.endings)
+        turn = self.journal.turn
         return bool(self._script.actions) or any(cues for at, cues in self._script.model.items() if at > turn)
 
     async def _act(self, session: Session[Any], action: Action) -> None:

@@ -9,7 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from reactor import Agent, Hook, Journal, Limits, Message, Result, Tool, after_model, after_tool, load
+from reactor import (
+    Agent,
+    Hook,
+    Journal,
+    Limits,
+    Message,
+    ModelRequest,
+    Reply,
+    Result,
+    Tool,
+    after_model,
+    load,
+)
 from reactor_handlers.logs.playing.differences import Difference, first_difference
 from reactor_handlers.logs.playing.director import Director
 from reactor_handlers.logs.playing.fork import has_conversation, recorded_session, write_journal
@@ -65,7 +77,11 @@ async def playback(
         deps: What hooks get as `ctx.deps`.
     """
     recorded = recorded_session(log, session)
-    played, records = await _play(recorded, agent, hooks, limits, deps, timed=False)
+    added = [hook for each in hooks for hook in (each if isinstance(each, Iterable) else [each])]
+    watched = [name for hook in added if isinstance(hook, Hook) for name in hook.filters.get("tool", ())]
+    agent = _with_tools(_cast_for(recorded, agent), watched)
+    agent = agent.replace(hooks=[*agent.hooks, *added], limits=limits or agent.limits)
+    played, records = await _play(recorded, agent, deps, timed=False)
     if journal is not None:
         await write_journal(journal, records)
     return played
@@ -90,12 +106,12 @@ def what_if(agent: Agent[Any], *logs: Log, session: str | None = None, deps: Any
     if not sessions:
         raise LogError(f"{', '.join(named)}: only a transcript or an agent's journal can be played")
 
+    async def play(recorded: SessionReport) -> Difference | None:
+        played, _ = await _play(recorded, _cast_for(recorded, agent), deps, timed=True)
+        return played.difference
+
     async def play_all() -> list[Difference]:
-        found = [
-            _refusal(each) or (await _play(each, agent, (), None, deps, True))[0].difference
-            for each in sessions
-        ]
-        return [difference for difference in found if difference]
+        return [found for each in sessions if (found := _refusal(each) or await play(each))]
 
     try:
         asyncio.get_running_loop()
@@ -120,41 +136,47 @@ def _refusal(session: SessionReport) -> Difference | None:
 
 
 async def _play(
-    recorded: SessionReport,
-    agent: Agent[Any] | None,
-    hooks: Iterable[Hook | Iterable[Hook]],
-    limits: Limits | None,
-    deps: Any,
-    timed: bool,
+    recorded: SessionReport, agent: Agent[Any], deps: Any, timed: bool
 ) -> tuple[Playback, list[bytes]]:
     script = Script(recorded, timed)
     director = Director(script)
-    added = [hook for each in hooks for hook in (each if isinstance(each, Iterable) else [each])]
-    tools = {each.name: each for each in agent.tools} if agent else {}
-    if agent is None or recorded.format != "journal":  # An agent that has lost a tool should show it.
-        names = [
-            *recorded.tools,
-            *(name for hook in added for name in getattr(hook, "filters", {}).get("tool", ())),
-        ]
-        tools |= {name: Tool(name) for name in names if name and name not in tools}
-    again = [after_model(director.abort_again), after_tool(director.abort_again)] if script.aborts else []
-    stand_in = (
-        agent or Agent(director.model, instructions=recorded.instructions, limits=_NO_STEP_LIMITS)
-    ).replace(
+    stand_in = agent.replace(
         model=director.model,
-        tools=map(director.stand_in_for, tools.values()),
-        hooks=[*again, *(agent.hooks if agent else ()), *added],
+        tools=map(director.stand_in_for, agent.tools),
+        hooks=[after_model(director.abort_again), *agent.hooks],
         respond=director.respond if script.respond else None,
         compaction=director.compaction if script.summaries else None,
-        **({"limits": limits} if limits else {}),
+    )
+    live = stand_in.session(
+        journal=director.journal,
+        id=recorded.id,
+        history=recorded.history,
+        deps=deps,
+        approver=director.approver,
     )
     with contextlib.suppress(_RecordingEnds):
-        async with stand_in.session(
-            journal=director.journal, id=recorded.id, history=recorded.history, deps=deps, approver=director.approver
-        ) as live:  # fmt: skip
+        async with live:
             await director.direct(live)
             raise _RecordingEnds
     saved, today = load(director.journal), replay(director.journal, steps=True).only()
     messages = [message for message in saved.messages if message != GO_ON]
     played = Playback(messages, saved.results, saved.state, first_difference(recorded, today))
     return played, director.journal.records
+
+
+def _with_tools(agent: Agent[Any], names: Iterable[str]) -> Agent[Any]:
+    missing = set(names).difference(each.name for each in agent.tools)
+    return agent.replace(tools=[*agent.tools, *map(Tool, sorted(filter(None, missing)))])
+
+
+def _cast_for(recorded: SessionReport, agent: Agent[Any] | None) -> Agent[Any]:
+    """The agent with the recording's tools, unless the journal is its own: a lost tool is a difference."""
+    if agent is None:
+        agent = Agent(_no_model, instructions=recorded.instructions, limits=_NO_STEP_LIMITS)
+    elif recorded.format == "journal":
+        return agent
+    return _with_tools(agent, recorded.tools)
+
+
+async def _no_model(request: ModelRequest) -> Reply:
+    raise AssertionError("the recording stands in for the model")

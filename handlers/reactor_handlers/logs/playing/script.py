@@ -54,7 +54,7 @@ class Action:
 
 
 class Script:
-    """`model` and `respond` have each turn's cues, by how many turns end before it. `calls` is by token."""
+    """`model` and `respond` have each turn's cues, by how many had ended as it began. `calls` is by token."""
 
     def __init__(self, session: SessionReport, timed: bool) -> None:
         self.actions: deque[Action] = deque()
@@ -62,7 +62,6 @@ class Script:
         self.respond: defaultdict[int, deque[Cue]] = defaultdict(deque)
         self.summaries: dict[float, Any] = {}
         self.calls: dict[str, Cue] = {}
-        self.aborts = any(step.event == "aborted" for step in session.steps)
         self._timed = timed
         if session.format == "journal":
             self._from_journal([step for step in session.steps if step.kind == "transition"])
@@ -71,7 +70,7 @@ class Script:
 
     def _from_journal(self, steps: list[Step]) -> None:
         began: dict[str, float] = {}
-        turn, summary, previous, turn_began = 0, None, 0.0, 0.0
+        ended, turn, summary, previous, turn_began = 0, 0, None, 0.0, 0.0
         for order, step in enumerate(steps):
             time = step.time or 0.0
             if step.event == "resumed":
@@ -80,9 +79,9 @@ class Script:
                 summary = step.data
             elif step.event in ("message_accepted", "interrupt"):
                 self.actions.append(_action(step, order, self._seconds(previous, time)))
-            elif step.event == "tool_result" and (cue := self.calls.get(f"tool:{step.data.call_id}")):
-                # A timeout or a crash ended the call, and then the table gave it this result.
-                if not self._timed or step.data.status != "timeout":
+            elif step.event == "tool_result" and not (self._timed and step.data.status == "timeout"):
+                # If a timeout or a crash ended the call, the table gave it this result afterwards.
+                if cue := self.calls.get(f"tool:{step.data.call_id}"):
                     cue.value = step.data
             for token in step.ended:
                 seconds = self._seconds(began.pop(token, time), time)
@@ -93,13 +92,15 @@ class Script:
                 if token.startswith("model:") and summary:
                     self.summaries[cue.order], summary = summary, None
             began |= dict.fromkeys(step.started, time)
-            turn, previous = turn + len(step.outcomes), time
-            turn_began = time if step.source == "IDLE" else turn_began
+            ended, previous = ended + len(step.outcomes), time
+            if step.source == "IDLE":
+                turn, turn_began = ended, time
         for token in began:
             self._add(token, turn, Cue(math.inf), None)
 
     def _add(self, token: str, turn: int, cue: Cue, end: Step | None) -> Cue:
-        kind, event, data = token.partition(":")[0], end and end.event, end and end.data
+        kind, event = token.partition(":")[0], end.event if end else None
+        data: Any = end.data if end else None
         if kind == "model":
             if end:
                 self._end_of_model(cue, end)
@@ -109,7 +110,10 @@ class Script:
             cue.value = RuntimeError(data.reason) if event == "failed" else event == "response_sent" or None
             self.respond[turn].append(cue)
         elif kind == "tool":
-            cue.value = data if event == "tool_result" else Abort(data.reason) if event == "aborted" else None
+            # A turn that is stopped keeps a finished result that a hook was holding up.
+            results = [data] if event == "tool_result" else getattr(data, "results", ())
+            cue.value = next((each for each in results if f"tool:{each.call_id}" == token), None)
+            cue.order += 0.25 if cue.value is None else -0.25
             self.calls[token] = cue
         elif kind == "approval":
             refused = event == "refused" or (event == "approval_timeout" and not self._timed)

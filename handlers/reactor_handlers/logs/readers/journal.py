@@ -167,6 +167,8 @@ class _Replay:
         tally, first = self._tally, self._record(part, self._lines.last)
         if cause.startswith("damaged record"):
             raise part.scanner.error(self._lines.number, cause)
+        if cause.startswith("expected record") and part.scanner.damage:
+            raise part.scanner.damage
         state, machine = self.rows.states[0], tally.session.machine
         tally.number, event = self._lines.number, as_text(first["event"])
         tally.problem(state, event, cause, map(str, machine.expected(state)) if machine else ())

@@ -10,10 +10,13 @@ from reactor_handlers.logs.readers.values import as_object, as_text, as_time
 from reactor_handlers.logs.report import SessionReport
 from reactor_handlers.logs.rows import RowFollower
 
-_PREFIX = re.compile(
-    r"""(?: \S+\s+\|\s* | \d{4}-\d\d-\d\d[T ]\S+\s+(?:std(?:out|err)\ [FP]\ )? | \[[^\]"',]*\]\s+ | -\s+ )*""",
-    re.VERBOSE,
+_PREFIXES = (
+    r"\S+\s+\|\s*",  # web-1  |
+    r"\d{4}-\d\d-\d\d[T ]\S+\s+(?:std(?:out|err) [FP] )?",  # 2026-01-01T00:00:00Z stdout F
+    r"\[[^\]\"',]*\]\s+",  # [pod/web]
+    r"-\s+",
 )
+_PREFIX = re.compile(f"(?:{'|'.join(_PREFIXES)})*")
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _HEADINGS = ("event", "events", "name")
 

@@ -1,5 +1,6 @@
 """How each format's records are changed: a result removed, results added, a call given another id."""
 
+import itertools
 import uuid
 from collections import defaultdict
 from typing import Any
@@ -103,7 +104,7 @@ class AnthropicEditor(Editor):
 
     def __init__(self, records: list[Any]) -> None:
         super().__init__(records)
-        self._next = {id(record): after for record, after in zip(records, records[1:], strict=False)}
+        self._next = {id(record): after for record, after in itertools.pairwise(records)}
         self._thinned: list[Json] = []
 
     def made_up(self, call: Call) -> Json:
