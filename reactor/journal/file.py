@@ -142,9 +142,10 @@ def read_lines(path: str | os.PathLike[str]) -> list[bytes]:
 
 def split_lines(content: bytes, name: str) -> tuple[list[bytes], int]:
     """A journal's lines without a torn last one, and how many bytes of the file they take."""
-    *lines, last = content.removeprefix(codecs.BOM_UTF8).split(b"\n")
-    if not last:
+    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
+    if not lines or content.endswith((b"\n", b"\r")):
         return lines, len(content)
+    last = lines.pop()
     first = next((line for line in (*lines, last) if line.strip()), b"")
     # Only a journal can be torn. Any other file must reach replay whole, to be refused there.
     if _is_json(last) or not last.strip() or not HEADER_PREFIX.startswith(first[: len(HEADER_PREFIX)]):
