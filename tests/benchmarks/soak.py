@@ -9,7 +9,6 @@ python -m tests.benchmarks.soak [--sessions 1000] [--seconds 300] [--waves 10] [
 import argparse
 import asyncio
 import contextlib
-import gc
 import random
 import sys
 import tempfile
@@ -24,7 +23,7 @@ from tests.benchmarks.process import open_files, resident_bytes
 LIMITS = Limits(
     max_steps=4, tool_timeout=1, stall_timeout=1, turn_timeout=4, model_retries=1, retry_delay=0.1
 )
-FLAT = 1.05  # The most that the count of objects may grow, from the first wave's end to the last's.
+FLAT = 1.05  # The most that Python's count of memory blocks may grow after the first wave.
 
 
 async def flaky():
@@ -66,7 +65,7 @@ async def user(sessions, id, until, sent):
 async def soak(folder, count, seconds, waves):
     # Filled beforehand, so that the benchmark's own notes do not grow.
     sent = {f"s{number}": 0 for number in range(count + (waves - 1) * (count // 2))}
-    ids, objects, faults = list(sent), [], []
+    ids, blocks, faults = list(sent), [], []
     baseline = len(asyncio.all_tasks()), open_files()
     agent = Agent(model, tools=[flaky], limits=LIMITS)
     async with agent.sessions(folder, max_running=max(1, count * 3 // 4), idle_timeout=1) as sessions:
@@ -79,10 +78,10 @@ async def soak(folder, count, seconds, waves):
                 while len(sessions):
                     await anyio.sleep(0.1)
             megabytes, tasks, files = resident_bytes() / 1e6, len(asyncio.all_tasks()), open_files()
-            objects.append(len(gc.get_objects()))
-            print(f"wave {wave + 1}: {megabytes:.1f} MB, {objects[-1]} objects, {tasks} tasks, {files} files")
+            blocks.append(sys.getallocatedblocks())
+            print(f"wave {wave + 1}: {megabytes:.1f} MB, {blocks[-1]} blocks, {tasks} tasks, {files} files")
             faults += [f"wave {wave + 1} left a task or file open"] * ((tasks, files) != baseline)
-    faults += ["memory grew"] * (objects[-1] > objects[0] * FLAT)
+    faults += ["memory grew"] * (blocks[-1] > blocks[0] * FLAT)
     return faults + await replay(sessions.store, sent)
 
 
