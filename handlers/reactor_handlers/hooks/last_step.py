@@ -2,7 +2,17 @@
 
 from msgspec.structs import replace
 
-from reactor import Hook, ModelRequest, Replace, Reply, RunContext, UserMessage, after_model, before_model
+from reactor import (
+    BuildError,
+    Hook,
+    ModelRequest,
+    Replace,
+    Reply,
+    RunContext,
+    UserMessage,
+    after_model,
+    before_model,
+)
 
 PROMPT = (
     "This is your last step, and you cannot call tools. "
@@ -12,6 +22,8 @@ PROMPT = (
 
 def wrap_up(prompt: str = PROMPT) -> list[Hook]:
     """On a turn's last step, turn the tools off and add `prompt`, which that request alone sees."""
+    if not (isinstance(prompt, str) and prompt.strip()):
+        raise BuildError(f"wrap_up: prompt is some text, not {prompt!r}")
 
     def wrap_up(request: ModelRequest, ctx: RunContext) -> Replace | None:
         if ctx.step != ctx.limits.max_steps:

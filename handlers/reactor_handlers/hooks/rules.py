@@ -10,7 +10,7 @@ import msgspec
 from reactor import BuildError, ToolCall
 
 _OPERATOR = re.compile(r"[;&|<>`()\n\r]|\$\{?")
-_PARENT_FOLDER = re.compile(r"(?<![\w.])\.\.(?![\w.])")
+_WAY_OUT = re.compile(r"(?<![\w.])\.\.(?![\w.])|^[/\\~]|^[A-Za-z]:")  # A parent, root, home or drive.
 
 
 class Rule:
@@ -51,8 +51,10 @@ def _fits(value: Any, pattern: Any, surely: bool) -> bool:
     if callable(pattern):
         return bool(pattern(value))
     if isinstance(value, list):
-        fits = (_fits(each, pattern, surely) for each in value)
-        return bool(value) and all(fits) if surely else any(fits)
+        if surely:
+            return bool(value) and all(_fits(each, pattern, True) for each in value)
+        as_command = " ".join(map(str, value))
+        return any(_fits(each, pattern, False) for each in (*value, as_command))
     if isinstance(pattern, re.Pattern):
         return isinstance(value, str) and bool(pattern.fullmatch(value))
     if isinstance(pattern, str):
@@ -66,7 +68,7 @@ def _fits(value: Any, pattern: Any, surely: bool) -> bool:
 def _surely_matches(text: str, pattern: str) -> bool:
     """A wildcard never stands for a second command, or for a way out of a folder."""
     return fnmatchcase(text, pattern) and all(
-        risky.findall(text) == risky.findall(pattern) for risky in (_OPERATOR, _PARENT_FOLDER)
+        risky.findall(text) == risky.findall(pattern) for risky in (_OPERATOR, _WAY_OUT)
     )
 
 
@@ -74,7 +76,7 @@ def _may_match(text: str, pattern: str) -> bool:
     """Also tries each command of a chain, and the text as a path, in any letter case."""
     text, pattern = text.casefold(), pattern.casefold()
     commands = (" ".join(command.split()) for command in _OPERATOR.split(text))
-    forms = {text, posixpath.normpath(text.replace("\\", "/")), *commands}
+    forms = {text, posixpath.normpath(re.sub(r"[/\\]+", "/", text)), *commands}
     return any(fnmatchcase(form, pattern) for form in forms)
 
 

@@ -49,6 +49,8 @@ class MCPConnection:
         auth: Any = None,
         connect_timeout: float = 30,
     ) -> None:
+        if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
+            raise BuildError(f"connect_timeout is a number of seconds above 0, not {connect_timeout!r}")
         if is_url(server):
             if env or cwd or stderr:
                 raise BuildError("env, cwd and stderr are for an MCP server that is a command, not a URL")

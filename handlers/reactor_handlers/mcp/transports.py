@@ -75,6 +75,9 @@ def over_stdio(
         raise BuildError("the MCP server's command is empty")
     if cwd is not None and not Path(cwd).is_dir():
         raise BuildError(f"the MCP server's cwd, {os.fspath(cwd)}, is not a folder")
+    for name, value in (env or {}).items():
+        if not isinstance(value, str):  # The SDK's own error would quote it.
+            raise BuildError(f"the MCP server's variable {name} is {type(value).__name__}, not text")
 
     def open_streams() -> contextlib.AbstractAsyncContextManager[Any]:
         from mcp import StdioServerParameters, stdio_client

@@ -63,6 +63,21 @@ async def test_an_allow_rule_for_a_folder_does_not_cover_what_is_outside_it(path
     assert await decision(policy, "read", path=path) == "ask"
 
 
+@pytest.mark.parametrize("path", ["/etc/a.py", "~/a.py", "C:\\a.py", "\\\\host\\a.py"])
+async def test_a_leading_wildcard_in_an_allow_rule_does_not_cover_an_absolute_path(path):
+    policy = permissions(allow=[Rule("read", path="*.py"), Rule("read", path="/srv/*")])
+    assert await decision(policy, "read", path=path) == "ask"
+    assert {await decision(policy, "read", path=each) for each in ("src/a.py", "/srv/a")} == {"allow"}
+
+
+@pytest.mark.parametrize(("pattern", "value"), [("/etc/*", "//etc/a"), ("rm -rf*", ["rm", "-rf", "x"])])
+async def test_a_deny_rule_sees_through_doubled_slashes_and_a_command_given_as_words(pattern, value):
+    assert (
+        await decision(permissions(deny=Rule("read", path=pattern), allow="read"), "read", path=value)
+        == "deny"
+    )
+
+
 @pytest.mark.parametrize("command", ["rm x", "ls; rm x", "ls &&  rm\tx", "echo $(rm x)", " RM x", "ls\nrm x"])
 async def test_a_deny_rule_covers_any_command_of_a_chain(command):
     policy = permissions(deny=[Rule("shell", command="rm *")], default="allow")

@@ -37,6 +37,17 @@ async def until(condition):
             await anyio.sleep(0.01)
 
 
+async def interrupt_a_call(server, marks):
+    """Returns once the server has seen the cancellation."""
+    mark = os.urandom(4).hex()
+    async with Agent(ScriptedModel(call("hang", mark=mark)), tools=server.tools).session() as session:
+        turn = await session.send("go")
+        await until((marks / f"{mark}.started").exists)
+        session.interrupt()
+        assert (await turn.result()).messages[-1].status == "unknown"
+    await until((marks / f"{mark}.cancelled").exists)
+
+
 def is_running(pid):
     try:
         os.kill(pid, 0)
@@ -120,13 +131,7 @@ async def test_only_a_tool_marked_safe_is_started_again_after_a_crash(server):
 
 @shared_loop
 async def test_an_interrupt_cancels_the_call_at_the_server(server, marks):
-    mark = os.urandom(4).hex()
-    async with Agent(ScriptedModel(call("hang", mark=mark)), tools=server.tools).session() as session:
-        turn = await session.send("go")
-        await until((marks / f"{mark}.started").exists)
-        session.interrupt()
-        assert (await turn.result()).messages[-1].status == "unknown"
-    await until((marks / f"{mark}.cancelled").exists)
+    await interrupt_a_call(server, marks)
     assert (await results(server, call("add", a=1, b=1)))[0].text == "2"
 
 
@@ -197,12 +202,11 @@ async def test_an_http_server_that_dies_mid_call_is_used_again_once_it_is_back(t
     async with contextlib.AsyncExitStack() as stack:
         with http_server(tmp_path, port, era) as url:
             server = await stack.enter_async_context(MCPConnection(url, headers=KEY))
-            [slow] = await results(server, call("hang", mark="slow"), limits=Limits(tool_timeout=1))
-            await until((tmp_path / "slow.cancelled").exists)
+            await interrupt_a_call(server, tmp_path)
             [died] = await results(server, call("die"))
         with http_server(tmp_path, port, era):
             [added] = await results(server, call("add", a=2, b=2))
-    assert (slow.status, died.status, added.text) == ("timeout", "error", "4")
+    assert (died.status, added.text) == ("error", "4")
 
 
 async def test_an_old_server_that_chatters_and_lists_its_tools_in_pages_gives_them_all():
@@ -259,6 +263,8 @@ async def test_cancelling_the_host_while_it_connects_leaves_nothing_running():
         (None, {}, "not NoneType"),
         ("http://", {}, "no valid host"),
         ("serve", {"headers": KEY}, "are for an MCP server that is a URL"),
+        ("serve", {"env": {"KEY": None}}, "variable KEY is NoneType, not text"),
+        ("serve", {"connect_timeout": None}, "seconds above 0"),
         ("serve", {"cwd": "no/such/folder"}, "is not a folder"),
         ("http://127.0.0.1:1", {"env": {"A": "b"}}, "are for an MCP server that is a command"),
         ("http://127.0.0.1:1", {"headers": {"Key": "a\r\nb: c"}}, "'Key' must be one line"),
