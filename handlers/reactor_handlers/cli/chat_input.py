@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Iterator
 
@@ -61,5 +62,5 @@ def _piped_lines(whole: bool) -> Iterator[str]:
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if whole or is_utf16:
             raw += source.read()
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").replace("\r\n", "\n")
+        text = re.sub("\r\n?", "\n", raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
         yield from (line for line in ([text.strip("\n")] if whole else text.split("\n")) if line.strip())

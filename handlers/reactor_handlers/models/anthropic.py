@@ -49,8 +49,13 @@ class Anthropic(Adapter):
     async def _events(self, client: Any, body: Json) -> AsyncGenerator[Any, None]:
         import anthropic
 
-        # The SDK would walk the whole history of a body given as arguments.
-        required = {"model": self.name, "max_tokens": body.get("max_tokens"), "messages": [], "stream": True}
+        # As `extra_body`, a setting reaches the server even if the SDK has no argument for it.
+        required: Json = {
+            "model": self.name,
+            "max_tokens": body.get("max_tokens"),
+            "messages": [],
+            "stream": True,
+        }
         create = client.messages.with_streaming_response.create
         async with create(**required, extra_body=body, **self._options) as raw:
             if (kind := raw.headers.get("content-type", "")).startswith(("text/html", "application/json")):

@@ -19,6 +19,12 @@ from tests.strict_server import KEY, Answer, Failure, Stream, StrictServer
 
 REACTOR = str(Path(sys.executable).with_name("reactor"))
 NOTES = shlex.join([sys.executable, str(Path(__file__).with_name("notes_server.py"))])
+LOG_IN = """
+import os, signal, sys
+os.login_tty(0)
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 WRITE = Answer(calls=[("read_notes", {}), ("write_note", {"text": "milk"})])
 
 
@@ -51,7 +57,7 @@ def test_each_piped_line_is_a_turn_and_only_replies_are_output(server, provider)
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_input_as_people_save_it_reads_like_clean_input(server, encoding):
-    text = "Grüße\r\n\r\n  \r\nTwo".encode(encoding)
+    text = "Grüße\r\n\r\n  \rTwo".encode(encoding)
     chat(server, text)
     assert said_to(server) == ["Grüße", "Two"]
     chat(server, text, "--one-message")
@@ -121,8 +127,7 @@ class Terminal:
 
     def __init__(self, server, *arguments):
         self._screen, inner = pytest.importorskip("pty").openpty()
-        login = "import os, signal, sys; os.login_tty(0); signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
-        command = [sys.executable, "-c", login, REACTOR, "chat", "--model", "openai-chat:test", *arguments]
+        command = [sys.executable, "-c", LOG_IN, REACTOR, "chat", "--model", "openai-chat:test", *arguments]
         self.process = subprocess.Popen(command, stdin=inner, env=os.environ | server.environment)
         os.close(inner)
         self._unread = b""
