@@ -79,12 +79,12 @@ class Worker:
         if errand.kind == "observe":
             return encode(await self._observe(session, errand.seq))
         snapshot = await self._latest(session)
-        if errand.kind == "decide":
-            return encode(await self._decide(session, errand, snapshot))
         if snapshot.seq < errand.seq:
             raise JournalError(
                 f"session {session!r} lacks record {errand.seq}; do all workers share one store?"
             )
+        if errand.kind == "decide":
+            return encode(await self._decide(session, errand, snapshot))
         if (job := snapshot.plan.jobs.get(errand.token)) is None:  # It was cancelled on its way here.
             return encode(Report())
         journal, deadline = self._store.journal(session), self._deadline(snapshot, errand.token)
@@ -108,10 +108,10 @@ class Worker:
         """It is tried again here, since an order that must not start twice is not."""
         for pause in PAUSES_BETWEEN_READS:
             try:
-                return await self._store.journal(session).read()
+                return _clean(await self._store.journal(session).read())
             except Exception:
                 await anyio.sleep(pause)
-        return await self._store.journal(session).read()
+        return _clean(await self._store.journal(session).read())
 
     async def _latest(self, session: str) -> Snapshot[Conversation]:
         return self._follow(session, await self._read(session)).snapshot
@@ -119,7 +119,7 @@ class Worker:
     async def _write(self, session: str, errand: Errand) -> Report:
         journal, first = self._store.journal(session), errand.seq + 1
         new = [bytes(record) for record in errand.records]
-        old = list(await journal.open())
+        old = _clean(await journal.open())
         try:
             if len(old) < first or old[first:] != new[: len(old) - first]:
                 why = "do all workers share one store, which nothing else writes to?"
@@ -232,6 +232,11 @@ class Worker:
         job, timers = snapshot.plan.jobs[token], snapshot.plan.timers.items()
         ends = [timer.deadline for key, timer in timers if self._driver.covers(key, timer, token, job)]
         return min(ends) - current_backend().epoch if ends else None
+
+
+def _clean(lines: Sequence[bytes]) -> list[bytes]:
+    """Records by their numbers, also from a file that an editor has saved."""
+    return [record for line in lines if (record := line.strip())]
 
 
 def _now() -> float:
