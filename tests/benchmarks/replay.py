@@ -63,11 +63,10 @@ def speed(folder):
             start = time.process_time()
             work()
             best[label] = min(best[label], time.process_time() - start)
+        floor = best["json.loads"]
         print(f"a journal of {len(lines):,} records, {name}:")
         for label, seconds in best.items():
-            print(
-                f"  {label:10} {seconds / len(lines) * 1e6:6.2f} us a record  {seconds / best['json.loads']:.2f}x"
-            )
+            print(f"  {label:10} {seconds / len(lines) * 1e6:6.2f} us each  {seconds / floor:.2f}x")
 
 
 def write_journal(path, size):
@@ -116,7 +115,7 @@ def memory(folder, megabytes, formats):
         done = subprocess.run([sys.executable, "-c", _PEAK, path], capture_output=True, text=True, check=True)
         seconds, peak = time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
         print(
-            f"{format:12} {megabytes} MB: peak {peak:.0f} MB, {seconds:.0f} s; {done.stdout.splitlines()[-1]}",
+            f"{format} {megabytes} MB: peak {peak:.0f} MB, {seconds:.0f} s; {done.stdout.splitlines()[-1]}",
             flush=True,
         )
         path.unlink()

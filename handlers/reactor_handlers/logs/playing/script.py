@@ -5,7 +5,7 @@ import math
 from collections import defaultdict, deque
 from typing import Any
 
-from reactor import Abort, Deny, Message, ModelError, Reply, UserMessage
+from reactor import Abort, Deny, Message, ModelError, Reply, ToolResult, UserMessage
 from reactor_handlers.logs.report import SessionReport, Step
 
 GO_ON = UserMessage("Go on.", source="playback")
@@ -79,10 +79,8 @@ class Script:
                 summary = step.data
             elif step.event in ("message_accepted", "interrupt"):
                 self.actions.append(_action(step, order, self._seconds(previous, time)))
-            elif step.event == "tool_result" and not (self._timed and step.data.status == "timeout"):
-                # If a timeout or a crash ended the call, the table gave it this result afterwards.
-                if cue := self.calls.get(f"tool:{step.data.call_id}"):
-                    cue.value = step.data
+            elif step.event == "tool_result":
+                self._add_late_result(step.data)
             for token in step.ended:
                 seconds = self._seconds(began.pop(token, time), time)
                 if step.event in _TIMEOUTS and self._timed:
@@ -120,6 +118,12 @@ class Script:
             cue.value = Deny(data.reason) if refused else event == "approved" or None
             self.calls[token] = cue
         return cue
+
+    def _add_late_result(self, result: ToolResult) -> None:
+        """The table gives a call its result after a timeout or a crash has ended it."""
+        cue = self.calls.get(f"tool:{result.call_id}")
+        if cue and not (self._timed and result.status == "timeout"):
+            cue.value = result
 
     def _end_of_model(self, cue: Cue, end: Step) -> None:
         data = end.data
