@@ -87,7 +87,7 @@ def remember(s: Seen) -> Memory:
 def paired(s: Seen) -> str | None:
     """Before the model is asked, and while idle, each call has one result, after its reply, in order."""
     settled = s.asks_model or s.step.snapshot.state == "IDLE"
-    if not (s.added or settled):
+    if not (s.added or settled or s.new.summary is not s.old.summary):
         return None
     messages, unanswered = s.new.messages, list[str]()
     first = max(min(len(s.old.messages), len(messages)) - 1, 0)

@@ -25,7 +25,7 @@ def to_drawio(machine: Machine[Any], path: Sequence[Row] | None) -> str:
     ids = {name: f"s{index}" for index, name in enumerate(machine.states)}
     for box in placed.boxes:
         state = machine.states[box.state]
-        style = f"{_TEXT}{_ROUNDED}spacingLeft=8;fillColor={content.fill(box.state)};"
+        style = f"{_TEXT}{_ROUNDED}spacing=4;spacingLeft=6;fillColor={content.fill(box.state)};"
         style += (
             "container=1;collapsible=0;" * (box.state in content.children)
             + "shape=ext;double=1;" * state.final
@@ -46,7 +46,7 @@ def to_drawio(machine: Machine[Any], path: Sequence[Row] | None) -> str:
         return geometry
 
     x, y = placed.start[0]
-    dot = _cell(root, "start", "", f"ellipse;fillColor={INK};", parent="1", vertex="1")
+    dot = _cell(root, "start", "", f"shape=ellipse;fillColor={INK};", parent="1", vertex="1")
     _place(dot, "mxGeometry", "geometry", x=x - 6, y=y - 6, width=12, height=12)
     edge("initial", "start", machine.initial, placed.start, "", "")
     for index, arrow in enumerate(placed.arrows):

@@ -1,5 +1,6 @@
 """Makes a `Machine` of a YAML, TOML or JSON file, binding its callbacks by name."""
 
+import contextlib
 import inspect
 import os
 import warnings
@@ -188,8 +189,11 @@ class _Reader:
     def _seconds(self, node: Node | None) -> float | None:
         if node is None:
             return None
+        written: str | float = node.value if isinstance(node.value, str) else _kind_of(node)
+        with contextlib.suppress(ValueError):
+            written = float(written)
         try:
-            return read_duration(node.value if isinstance(node.value, str) else _kind_of(node))
+            return read_duration(written)
         except ValueError as error:
             self._wrong(node, str(error))
             return None

@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 
 GAP = 20.0
-_SWEEPS, _SHUFFLES = 6, 12
+_SWEEPS, _SHUFFLES, _PULLS = 6, 12, 60
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,10 +94,15 @@ def arrange(layers: list[list[Cell]]) -> None:
 
 def straighten(layers: list[list[Cell]]) -> None:
     """Move cells towards their neighbours, keeping their order, and start the whole at 0."""
-    for layer in (layers + layers[::-1]) * 60:
-        _pack(layer, [_wish(cell, True, True) for cell in layer])
-    left = min(cell.x for layer in layers for cell in layer)
-    for cell in itertools.chain(*layers):
+    cells = list(itertools.chain(*layers))
+    for _ in range(min(_PULLS, 1 + 10_000 // len(cells))):  # A huge diagram gets less care.
+        before = [cell.x for cell in cells]
+        for layer in layers + layers[::-1]:
+            _pack(layer, [_wish(cell, True, True) for cell in layer])
+        if all(abs(cell.x - x) < 0.05 for cell, x in zip(cells, before, strict=True)):
+            break
+    left = min(cell.x for cell in cells)
+    for cell in cells:
         cell.x -= left
 
 

@@ -116,7 +116,7 @@ class AgentWorld:
         kinds = [job.kind for job in plan.jobs.values()]
         if "check" in kinds and self.limits.hook_timeout:  # The loop times hooks, outside the core.
             return None
-        return kinds[0] if kinds else None
+        return min(kinds, default=None)
 
     def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
         return _TURN_TIMEOUT if self.limits.turn_timeout and taken.snapshot.context.turn else frozenset()
@@ -124,6 +124,6 @@ class AgentWorld:
 
 def _call_key(call: Call, memory: Memory) -> Hashable:
     if call.result:
-        return call.phase
+        return call.phase, call.phase == "refused" and call.call.id in memory.started
     started = call.call.id in memory.started
     return call.phase, call.traits, call.cleared, len(call.asks), len(call.answers), started

@@ -9,6 +9,7 @@ from reactor.core.limits import is_amount
 from reactor.errors import BuildError
 from reactor.machine.parts import Row
 from reactor.spelling import checks_keywords
+from reactor.testing.checking.traces import held_up
 from reactor.testing.scenarios.scenario import Scenario
 
 
@@ -66,6 +67,7 @@ class Finding:
         lines = [f"{self.kind}: {self.message}"]
         for number, step in enumerate(self.trace, 1):
             origin = f" (from {step.event.token})" if step.event.token else ""
+            origin += " while a hook holds up finished work" if held_up(step) else ""
             result = f"-> {step.snapshot.state}" if step.route else f"is {step.kind}"
             lines.append(f"  {number:2}. {step.event.name}{origin} {result}")
         if self.scenario:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reactor.agent.pure.events import Seed
+from reactor.agent.pure.events import Approval, Seed, Stop, Summary
 from reactor.agent.pure.inbox import MESSAGES
 from reactor.core import Snapshot, Step, begin, step
 from reactor.errors import ReactorError
@@ -14,7 +14,15 @@ from reactor.journal.codec import encode
 from reactor.machine.parts import INTERRUPT
 from reactor.machine.table import Machine
 from reactor.runtime.writer import header_of, record_of
-from reactor.testing.scenarios.scenario import Behaviour, EventLine, Fault, Scenario
+from reactor.testing.scenarios.scenario import (
+    Behaviour,
+    Call,
+    EventLine,
+    Fault,
+    ModelLine,
+    Scenario,
+    SlowHook,
+)
 
 _TIMEOUTS = ("turn_timeout", "model_timeout", "stall_timeout", "tool_timeout", "approval_timeout")
 _LONG = 60.0  # Longer than all the rest of a trace, so that no other timer of its kind fires first.
@@ -26,15 +34,62 @@ def record(before: Snapshot[Any], taken: Step[Any]) -> bytes:
     return record_of(taken, b"" if event.data is None or echoes or not taken.route else encode(event.data))
 
 
+def held_up(step: Step[Any]) -> bool:
+    """Whether this step cuts short a hook that was holding up a finished reply or result."""
+    stop = step.event.data
+    return isinstance(stop, Stop) and bool(stop.reply or stop.results)
+
+
+def length(trace: Sequence[Step[Any]]) -> int:
+    """Work finishing, and a hook holding it up, are two happenings that have no step of their own.
+
+    Of two traces that are otherwise as long, the one that a scenario can tell is the shorter.
+    """
+    return len(trace) + 2 * sum(map(held_up, trace)) + any(map(_has_no_words, trace))
+
+
 def agent_scenario(machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]]) -> Scenario | None:
-    """The walk ignores time, so this picks times, and timeouts, under which the same events happen."""
+    """The walk ignores time, so this picks times, and timeouts, under which the same events happen.
+
+    It is None for a trace that a scenario has no words for.
+    """
+    if not trace or any(map(held_up, trace[:-1])) or any(map(_has_no_words, trace)):
+        return None
     try:
         lifted: dict[str, Any] = dict.fromkeys(_TIMEOUTS)
         limits = dataclasses.replace(seed.settings.limits, **lifted | _retime(machine, seed, trace)[1])
         seed = replace(seed, settings=replace(seed.settings, limits=limits))
-        return Scenario.from_journal(_retime(machine, seed, trace)[0])
-    except (ReactorError, ValueError):  # A faulty table can write what no scenario says.
+        scenario = Scenario.from_journal(_retime(machine, seed, trace)[0])
+    except (ReactorError, ValueError):  # A faulty table can write a journal that no scenario gives.
         return None
+    return _with_slow_hook(scenario, trace) if held_up(trace[-1]) else scenario
+
+
+def _has_no_words(step: Step[Any]) -> bool:
+    data = step.event.data
+    if isinstance(data, Stop):
+        return bool(data.unstarted or (data.results and step.event.name == "aborted"))
+    return isinstance(data, Summary) or (isinstance(data, Approval) and data.via is not None)
+
+
+def _with_slow_hook(scenario: Scenario, trace: Sequence[Step[Any]]) -> Scenario | None:
+    """Have the work finish at once and its hook wait. Earlier work of that kind would wait too."""
+    stop: Stop = trace[-1].event.data
+    script = list(scenario.script)
+    [*earlier, index] = [at for at, line in enumerate(script) if isinstance(line, ModelLine)]
+    if stop.reply and not earlier:
+        script[index] = ModelLine(stop.reply.text, [Call(each.name) for each in stop.reply.tool_calls], 0.1)
+    elif stop.results and all(each.event.name != "tool_result" for each in trace):
+        line: Any = script[index]
+        position = [each.call.id for each in trace[-2].snapshot.context.calls].index(stop.results[0].call_id)
+        calls = list(line.calls)
+        calls[position] = replace(calls[position], hangs=False, returns="done", takes=0.1)
+        script[index] = replace(line, calls=calls)
+    else:
+        return None
+    hook = SlowHook("after_model" if stop.reply else "after_tool", 10 * _LONG)
+    limits = {**scenario.limits, "hook_timeout": None}
+    return scenario.replace(script=script, hooks=[hook], limits=limits)
 
 
 def _retime(

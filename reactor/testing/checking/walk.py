@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reactor.agent.saved import Saved
 from reactor.core import Snapshot, Step, skip, step
@@ -12,6 +13,7 @@ from reactor.errors import EventDeclined, describe
 from reactor.machine.parts import Event, name_of
 from reactor.machine.table import Machine
 from reactor.testing.checking.cycles import Edge, endless_cycles, traps
+from reactor.testing.checking.traces import length
 
 Invariant = Callable[[Saved], object]
 
@@ -49,7 +51,7 @@ class Node(Struct, eq=False):
 
 
 class Flaw(Struct, frozen=True):
-    """A finding before its trace is told. Of those with the same kind and subject, the first is kept."""
+    """A finding before its trace is told. Of those with the same kind and subject, the shortest is kept."""
 
     kind: str
     subject: str
@@ -97,17 +99,16 @@ class Walk:
         self._own_edges: list[Edge] = []
 
     def run(self) -> None:
-        self._note(next(self._broken_invariants(self.world.first), None), self.world.first)
+        self._note(self._broken_invariants(self.world.first), self.world.first)
         for index, node in enumerate(self.nodes):
             if len(self.nodes) > self._most:
                 self.complete = False
                 message = f"there are more than {self._most:,} states; lower a bound, or raise `states`"
-                self._note(Flaw("gave up", "", message), self.world.first)
+                self._note([Flaw("gave up", "", message)], self.world.first)
                 break
             if index % 200 == 0:
                 self._progress(index, len(self.nodes))
-            for flaw in self.world.inspect(node):
-                self._note(flaw, node)
+            self._note(self.world.inspect(node), node)
             self._onward.append(set())
             if node.depth >= self.world.deepest:
                 self.complete = False
@@ -132,10 +133,9 @@ class Walk:
         child = Node(taken, node, node.depth + 1, spent)
         if taken.route:
             self.rows.add(id(taken.route.row))
-        flaw = world.judge(child)
-        for each in [flaw] if flaw else self._broken_invariants(child) if self._invariants else ():
-            self._note(flaw := each, child)
-        if flaw:
+        flaws = [flaw] if (flaw := world.judge(child)) else self._broken_invariants(child)
+        if flaws:
+            self._note(flaws, child)
             self.complete = False
         elif taken.kind != "stale":
             self._onward[index].add(target := self._place(child))
@@ -152,7 +152,7 @@ class Walk:
                 return skip(before, event, time) if event.token in before.plan.timers else None
             self.complete = False
             message = f"the next event, {event.name!r}, fails in {before.state}: {describe(error)}"
-            self._note(Flaw("error", describe(error), message), node)
+            self._note([Flaw("error", describe(error), message)], node)
             return None
 
     def _place(self, node: Node) -> int:
@@ -165,28 +165,28 @@ class Walk:
         self.nodes.append(node)
         return alike[-1]
 
-    def _broken_invariants(self, node: Node) -> Iterator[Flaw]:
-        snapshot = node.step.snapshot
-        run = Saved("check", snapshot.state, snapshot.seq, snapshot)
+    def _broken_invariants(self, node: Node) -> list[Flaw]:
+        snapshot, flaws = node.step.snapshot, []
         for index, invariant in enumerate(self._invariants):
             try:
-                verdict = invariant(run)
-                why = "" if verdict is not None and not verdict else None
-            except AssertionError as error:
-                why = f": {error}".removesuffix(": ")
+                verdict = invariant(Saved("check", snapshot.state, snapshot.seq, snapshot))
+                if verdict is None or verdict:
+                    continue
+                why = ""
             except Exception as error:
-                why = f": it raised {describe(error)}"
-            if why is not None:
-                yield Flaw(
-                    "invariant", str(index), f"{name_of(invariant)} does not hold in {snapshot.state}{why}"
-                )
+                why = str(error) if isinstance(error, AssertionError) else f"it raised {describe(error)}"
+            message = f"{name_of(invariant)} does not hold in {snapshot.state}: {why}".removesuffix(": ")
+            flaws.append(Flaw("invariant", str(index), message))
+        return flaws
 
-    def _note(self, flaw: Flaw | None, node: Node) -> None:
-        if flaw and (flaw.kind, flaw.subject) not in self.flaws:
-            self.flaws[flaw.kind, flaw.subject] = Flaw(flaw.kind, flaw.subject, flaw.message, node.trace)
+    def _note(self, flaws: Iterable[Flaw], node: Node) -> None:
+        for flaw in flaws:
+            known = self.flaws.get((flaw.kind, flaw.subject))
+            if known is None or node.depth < length(known.trace) > length(node.trace):
+                self.flaws[flaw.kind, flaw.subject] = replace(flaw, trace=node.trace)
 
     def _note_cycle(self, cycle: Sequence[Edge]) -> None:
         states = [self.nodes[edge.source].step.snapshot.state for edge in cycle]
         way = "".join(f"{state} --{edge.event.name}--> " for state, edge in zip(states, cycle, strict=True))
         message = f"it can go round by itself for ever: {way}{states[0]}"
-        self._note(Flaw("no backstop", " ".join(sorted(set(states))), message), self.nodes[cycle[0].source])
+        self._note([Flaw("no backstop", " ".join(sorted(set(states))), message)], self.nodes[cycle[0].source])
