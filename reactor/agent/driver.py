@@ -53,6 +53,10 @@ class AgentDriver(Driver[Conversation]):
         self.agent, self.deps = agent, deps
         self._approver, self._attended = approver, attended
         self._parent, self._charged = parent, _NO_USAGE
+        site = parent._site if isinstance(parent, RunContext) else None
+        self.parent_site = site if isinstance(site, LiveSite) else None
+        if self.parent_site:
+            self.parent_site.child = self
         self._around: Around | None = None
         self.feed = Feed(self)
         self.sites: dict[str, LiveSite] = {}
@@ -170,11 +174,19 @@ class AgentDriver(Driver[Conversation]):
         if snapshot.state != TOOL_CALL:
             return snapshot.state == IDLE
         return all(
-            self._attended and not self._approver
+            self._attended and not self._approver and not self._child_works(call)
             if call.asks
             else call.phase in ("waiting", "done") or self._waits_for_host(call)
             for call in snapshot.context.calls
         )
+
+    def _child_works(self, call: Call) -> bool:
+        """Whether the child that asked for an approval has other calls still running."""
+        site = self.sites.get(f"tool:{call.call.id}")
+        if not (site and (child := site.child)) or child.loop.closed:
+            return False
+        c = child.loop.snapshot.context
+        return not calls.waits_for_approval(c) or any(map(child._child_works, c.calls))
 
     def _waits_for_host(self, call: Call) -> bool:
         return self._attended and call.traits.host and call.phase == "running"
@@ -246,6 +258,8 @@ class AgentDriver(Driver[Conversation]):
         self.feed.add_step(old, taken.transition, streamed)
         if self._parent:
             self.charge_parent()
+            if self.parent_site:
+                self.parent_site.child_moved()
         if self.agent._around_turn:
             self._surround(new)
 

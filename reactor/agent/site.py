@@ -33,11 +33,12 @@ class Finished(NamedTuple):
 class LiveSite:
     """A `Site` in this process. Once its task is cancelled, nothing that it is given is kept."""
 
-    __slots__ = ("_driver", "chunks", "finished", "heard", "spent", "task")
+    __slots__ = ("_driver", "child", "chunks", "finished", "heard", "spent", "task")
 
     def __init__(self, driver: "AgentDriver", task: Task | Finished) -> None:
         self._driver, self.task = driver, task
         self.chunks: list[str] = []
+        self.child: AgentDriver | None = None  # The session that this tool call is the parent of.
         self.heard = 0.0
         self.finished: Reply | ToolResult | None = None
         self.spent: Usage | None = None
@@ -71,6 +72,12 @@ class LiveSite:
         if self.chunks and not (self.task.cancelled or self.task.done):
             self._driver.feed.add_retraction(self.text)
             self.chunks = []
+
+    def child_moved(self) -> None:
+        """Whether this session, and those above it, are at rest may have changed."""
+        self._driver.loop.waiters.wake()
+        if above := self._driver.parent_site:
+            above.child_moved()
 
     def spend(self, usage: Usage) -> None:
         self.spent = usage + self.spent

@@ -22,7 +22,9 @@ def checked_child(agent: Agent[T]) -> Agent[T]:
 
 @dataclasses.dataclass(frozen=True)
 class _Parent:
-    work: RunContext | Work
+    """A state's `execute`, which has no session to charge."""
+
+    work: Work
     on_usage: Callable[[Usage], object] | None
 
     @property
@@ -45,11 +47,12 @@ async def run_child(
     *,
     deps: Any,
     approver: Callable[[Approval], Any],
-    on_usage: Callable[[Usage], object] | None,
+    on_usage: Callable[[Usage], object] | None = None,
 ) -> Result[T]:
     """Run the turn, or go on with it. If the journal holds its end already, nothing runs."""
+    parent = work if isinstance(work, RunContext) else _Parent(work, on_usage)
     async with agent.session(
-        journal=work.journal, id=child_id(work), deps=deps, approver=approver, parent=_Parent(work, on_usage)
+        journal=work.journal, id=child_id(work), deps=deps, approver=approver, parent=parent
     ) as session:
         try:
             return await (await session.send(text, id="task")).result()

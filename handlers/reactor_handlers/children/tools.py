@@ -44,7 +44,7 @@ def as_tool(
             # A grandchild's approval has its whole path as its id, which keeps cousins apart.
             return await ctx.ask(replace(approval.call, id=approval.id), approval.reason) or True
 
-        result = await run_child(child, task, ctx, deps=ctx.deps, approver=ask_parent, on_usage=ctx.spend)
+        result = await run_child(child, task, ctx, deps=ctx.deps, approver=ask_parent)
         if result.outcome != "done":
             so_far = f"\nIts last words were: {result.text}" if result.text else ""
             raise ToolError(f"{child.name} did not finish ({result.outcome}: {result.error}).{so_far}")

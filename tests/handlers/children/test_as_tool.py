@@ -5,6 +5,7 @@ import pytest
 
 from reactor import (
     Agent,
+    Ask,
     BuildError,
     Limits,
     MemoryJournal,
@@ -12,6 +13,7 @@ from reactor import (
     RunContext,
     ToolCall,
     Usage,
+    before_tool,
     load,
     tool,
 )
@@ -192,3 +194,14 @@ def test_a_child_with_a_tool_that_needs_a_host_is_refused():
 
     with pytest.raises(BuildError, match="no host would run its tool pick"):
         as_tool(Agent(ScriptedModel(), tools=[pick]), "Picks.")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_block_that_ends_at_a_childs_approval_lets_its_other_calls_finish(depth, clock):
+    tools, ask = [pay, tool(pay, name="refund")], before_tool("refund")(lambda call: Ask())
+    agent, deps = Agent(one_round("pay", "refund"), tools=tools, hooks=[ask], name="clerk"), []
+    for level in range(depth):
+        agent = boss(agent, name=f"boss{level}")
+    async with agent.session(journal=MemoryJournal(), deps=deps) as session:
+        await session.send("Go")
+    assert (clock.now, deps, len(session.approvals)) == (10, ["started", "ended"], 1)
