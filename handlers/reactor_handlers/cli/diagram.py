@@ -44,9 +44,8 @@ def command(
     suffix = output.suffix.lower() if output else ".mmd"
     if format is None and suffix not in _SUFFIXES:
         raise BuildError(f"{output}: without --format, the suffix tells it{did_you_mean(suffix, _SUFFIXES)}")
-    text = draw(
-        machine, format or _SUFFIXES[suffix], path=None if log is None else _path(machine, log, session)
-    )
+    format = format or _SUFFIXES[suffix]
+    text = draw(machine, format, path=None if log is None else _path(machine, log, session))
     if output:
         output.write_text(text, encoding="utf-8")
     else:

@@ -20,7 +20,7 @@ def to_drawio(machine: Machine[Any], path: Sequence[Row] | None) -> str:
     diagram = SubElement(file, "diagram", id="machine", name=shown(machine.name))
     root = SubElement(SubElement(diagram, "mxGraphModel"), "root")
     SubElement(root, "mxCell", id="0")
-    SubElement(root, "mxCell", id="1", parent="0")
+    SubElement(root, "mxCell", {"id": "1", "parent": "0"})
     boxes = {box.state: box for box in placed.boxes}
     ids = {name: f"s{index}" for index, name in enumerate(machine.states)}
     for box in placed.boxes:

@@ -225,8 +225,10 @@ class _Level:
         left += self._margin
         for name, cell in self._cells.items():
             if name != _START:
-                sides = (round(each, 1) for each in (left + cell.x, top + cell.y, cell.width, cell.height))
-                drawing.boxes.append(Box(name, *sides, tuple(self._content.inside[name])))  # type: ignore[call-arg]
+                x, y, lines = round(left + cell.x, 1), round(top + cell.y, 1), self._content.inside[name]
+                drawing.boxes.append(
+                    Box(name, x, y, round(cell.width, 1), round(cell.height, 1), tuple(lines))
+                )
             if name in self._inner:
                 self._inner[name].emit(left + cell.x, top + cell.y, drawing)
         for pair, links in self._links.items():

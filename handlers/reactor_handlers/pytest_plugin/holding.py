@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -34,7 +34,8 @@ class Holder:
 
         owner = asyncio.create_task(own())
         self._blocks.push_async_callback(cancel)
-        await asyncio.wait([entered, owner], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [entered, owner]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not entered.done():
             owner.result()
         return entered.result()

@@ -56,8 +56,9 @@ def agent_scenario(machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]]
     if not trace or any(map(held_up, trace[:-1])) or any(map(_has_no_words, trace)):
         return None
     try:
-        lifted: dict[str, Any] = dict.fromkeys(_TIMEOUTS)
-        limits = dataclasses.replace(seed.settings.limits, **lifted | _retime(machine, seed, trace)[1])
+        timeouts: dict[str, Any] = dict.fromkeys(_TIMEOUTS)
+        timeouts.update(_retime(machine, seed, trace)[1])
+        limits = dataclasses.replace(seed.settings.limits, **timeouts)
         seed = replace(seed, settings=replace(seed.settings, limits=limits))
         scenario = Scenario.from_journal(_retime(machine, seed, trace)[0])
     except (ReactorError, ValueError):  # A faulty table can write a journal that no scenario gives.
