@@ -21,7 +21,7 @@ class Shop:
         self.charges[key] = cents
 
     async def save_receipt(self, key: str | None, status: str) -> None:
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(2)
         self.receipts[key] = status
 
 

@@ -1,5 +1,6 @@
 """A model that does what a test tells it to."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable
@@ -35,10 +36,20 @@ class ScriptedModel:
         self._delay, self._word_delay, self._repeat = delay, word_delay, repeat
         self.requests: list[ModelRequest] = []
 
+    def _afresh(self) -> "ScriptedModel":
+        """A copy at the start of its script."""
+        fresh = copy.copy(self)
+        fresh.requests = []
+        return fresh
+
+    @property
+    def _is_spent(self) -> bool:
+        return len(self.requests) >= len(self._script) and not (self._repeat and self._script)
+
     async def __call__(self, request: ModelRequest) -> Reply:
-        index = len(self.requests)
+        index, spent = len(self.requests), self._is_spent
         self.requests.append(request)
-        if index >= len(self._script) and not (self._repeat and self._script):
+        if spent:
             raise ModelError(f"the script has {len(self._script)} lines, and this is request {index + 1}")
         line = self._script[index % len(self._script)]
         if self._delay:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -52,7 +53,7 @@ class _Reader:
             return None if value is None else self._read(value, arguments[0], place)
         if origin is Annotated:
             if arguments[1] == "limits":
-                return {key: self._limit(key, each, place) for key, each in _mapping(value).items()}
+                return {key.lower(): self._limit(key, each, place) for key, each in _mapping(value).items()}
             read = read_duration(value) if arguments[1] == "duration" else read_moment(value)
             return str(read) if isinstance(read, Point) else read
         if origin is Literal:
@@ -88,7 +89,7 @@ class _Reader:
         hint = did_you_mean(keys[0], _LINES) if keys else ""
         raise ValueError(f"a line of the script has a user, model, calls or event key{hint}")
 
-    def _struct(self, value: Any, kind: type[Struct], place: Place) -> Any:
+    def _struct(self, value: Any, kind: Any, place: Place) -> Any:
         fields, given, earlier = _fields(kind), {}, len(self.mistakes)
         if isinstance(value, kind):
             value = {key: getattr(value, each.name) for key, each in fields.items()}
@@ -97,6 +98,8 @@ class _Reader:
         for key, each in _mapping(value).items():
             if not (found := fields.get(key.strip().lower())):
                 self.mistakes.append(((*place, key), f"there is no key {key!r}{did_you_mean(key, fields)}"))
+            elif found.name in given:
+                self.mistakes.append(((*place, key), f"the key {found.encode_name!r} is given twice"))
             elif found.required or not (each is None or each is found.default):
                 given[found.name] = self.read(each, found.type, (*place, key))
         if len(self.mistakes) > earlier:
@@ -106,11 +109,14 @@ class _Reader:
         made = kind(**given)
         if isinstance(made, Fault) and made.do in ("slow", "event") and not (made.takes or made.text):
             raise ValueError(f"the fault {made.do!r} needs {'takes' if made.do == 'slow' else 'text'}")
+        if isinstance(made, Fault) and made.do == "swap" and isinstance(made.at, str):
+            raise ValueError("a tie is named by its time, not by a point")
         if isinstance(made, Call) and (traits := [name for name in _TRAITS if name in given]):
             raise ValueError(f"{traits[0]} belongs to the tool, under `tools`, not to one call")
         return made
 
     def _limit(self, key: str, value: Any, place: Place) -> Any:
+        place, key = (*place, key), key.lower()
         try:
             if key not in _LIMITS:
                 raise ValueError(f"there is no limit {key!r}{did_you_mean(key, _LIMITS)}")
@@ -118,7 +124,7 @@ class _Reader:
                 value = read_duration(value)
             Limits(**{key: value})
         except ValueError as error:
-            self.mistakes.append(((*place, key), str(error).removeprefix("Limits: ")))
+            self.mistakes.append((place, str(error).removeprefix("Limits: ")))
         return value
 
 
@@ -143,6 +149,13 @@ def _path(place: Place) -> str:
 
 def checked(scenario: Scenario | Mapping[str, Any]) -> Scenario:
     """The scenario with every field of its declared type. Raises `BuildError` with every mistake."""
+    if not isinstance(scenario, Scenario | Mapping):
+        hint = (
+            "read a file with Scenario.load"
+            if isinstance(scenario, str | os.PathLike)
+            else "the scenario comes first"
+        )
+        raise BuildError(f"expected a Scenario, not {type(scenario).__name__}; {hint}")
     reader = _Reader()
     made: Scenario = reader.read(scenario, Scenario, ())
     if reader.mistakes:

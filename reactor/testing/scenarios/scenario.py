@@ -13,6 +13,7 @@ from reactor.agent.pure.conversation import Outcome
 from reactor.agent.pure.messages import Message, Status, Usage
 from reactor.agent.saved import Source
 from reactor.agent.session import WhenBusy
+from reactor.testing.scenarios.moments import write_duration
 
 Duration = Annotated[float, "duration"]
 Moment = Annotated[float | str, "moment"]
@@ -147,8 +148,9 @@ class Fault(Struct, frozen=True):
 
     def __str__(self) -> str:
         what = {"message": f"message ({self.when_busy})", "event": f"event {self.text}"}.get(self.do, self.do)
-        when = self.at if isinstance(self.at, str) else f"at {self.at:.12g}s"
-        return f"{what}{f' ({self.takes:.12g}s)' if self.takes else ''} {when}"
+        when = self.at if isinstance(self.at, str) else f"at {write_duration(self.at)}"
+        takes = self.takes if isinstance(self.takes, str) else write_duration(self.takes)
+        return f"{what} ({takes}) {when}" if self.takes else f"{what} {when}"
 
 
 class SlowHook(Struct, frozen=True):

@@ -32,11 +32,17 @@ class Player:
         self._next = self._before = 0
         self._try: Activity | None = None
         self.line = NOTHING_LEFT
+        self.asked = 0  # For a `ScriptedModel`: the requests that it had had before the last try.
 
-    def take(self, conversation: Conversation, activity: Activity) -> ModelLine:
+    def is_second_try(self, conversation: Conversation, activity: Activity) -> bool:
+        """Whether a crash or a fault spoiled the try before this one, which is therefore made again."""
         last, self._try = self._try, activity
-        # A try that a crash or a fault spoiled is made again.
-        if last and (last.token == activity.token or (last.spoiled and conversation.running.retries)):
+        return bool(
+            last and (last.token == activity.token or (last.spoiled and conversation.running.retries))
+        )
+
+    def take(self, conversation: Conversation, again: bool) -> ModelLine:
+        if again:
             self._next = self._before
         for index in range(self._next, len(self._lines)):
             if isinstance(self._lines[index], UserLine):

@@ -1,6 +1,6 @@
 """Holds what really happened in a run against the promises: the part that no journal can show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import structs
@@ -8,10 +8,11 @@ from msgspec import structs
 from reactor.agent.context import ModelRequest
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Stop
-from reactor.agent.saved import Recording, load
+from reactor.agent.saved import Recording
 from reactor.core import Snapshot
 from reactor.errors import JournalError
 from reactor.journal.codec import decode, encode
+from reactor.journal.replay import Reader, Replay
 from reactor.machine.parts import Transition
 from reactor.testing.promises import broken_promises, replayable
 from reactor.testing.simulation.stage import Activity, Stage
@@ -81,17 +82,22 @@ def breaches_in(stage: Stage, store: Store) -> Iterator[Breach]:
             for broken in broken_promises(recording, live):
                 yield broken.promise, f"{whose}at record {broken.seq}, {broken.how}"
         elif loop and live:
-            rebuilt = load(store.memory, loop.machine).snapshot
-            assert rebuilt
+            given = stage.scenario.context  # As on a resume, it gives the type where none is declared.
+            kind = None if given is None else type(given)
+            rebuilt = Replay(Reader(store.memory.records, str(store)), loop.machine, kind).last()
             if how := replayable(_as_replayed(live), _as_replayed(rebuilt)):
                 yield "Replayable", whose + how
     except JournalError as error:
         yield "Replayable", str(error)
     if loop and isinstance(conversation := loop.snapshot.context, Conversation):
+        statuses = {message.call_id: message.status for message in conversation.messages}
         for activity in stage.activities:
             if activity.store is store and activity.kind in ("tool", "model"):
-                check = _tool_breach if activity.kind == "tool" else _stream_breach
-                if breach := check(activity, store, conversation):
+                is_tool = activity.kind == "tool"
+                breach = (
+                    _tool_breach(activity, store, statuses) if is_tool else _stream_breach(activity, store)
+                )
+                if breach:
                     yield breach[0], whose + breach[1]
 
 
@@ -106,9 +112,9 @@ def _as_replayed(snapshot: Snapshot[Any]) -> Snapshot[Any]:
     return structs.replace(snapshot, context=context, plan=structs.replace(plan, jobs=jobs))
 
 
-def _tool_breach(activity: Activity, store: Store, c: Conversation) -> Breach | None:
+def _tool_breach(activity: Activity, store: Store, statuses: Mapping[Any, str | None]) -> Breach | None:
     call_id = activity.token.removeprefix("tool:")
-    status = next((message.status for message in reversed(c.messages) if message.call_id == call_id), None)
+    status = statuses.get(call_id)
     if status == "cancelled":
         return "Once", f"{activity} began, but the model is told that call {call_id!r} never did"
     if activity.returned and activity.opening == store.openings:
@@ -119,14 +125,14 @@ def _tool_breach(activity: Activity, store: Store, c: Conversation) -> Breach | 
     return None
 
 
-def _stream_breach(activity: Activity, store: Store, c: Conversation) -> Breach | None:
+def _stream_breach(activity: Activity, store: Store) -> Breach | None:
     if not activity.cancelled or activity.streamed is None:
         return None
     for record in store.written[activity.seq :]:
         if record.kind != "transition" or record.event == "compacted":
             continue
         if record.event in ("interrupt", "turn_timeout") and record.target == "IDLE":
-            stop, streamed = decode(record.data, Stop), "".join(activity.streamed)
+            stop, streamed = decode(record.data or b"{}", Stop), "".join(activity.streamed)
             if stop.reply:
                 return "Fresh", f"{activity} had been cancelled, but its reply was taken"
             if stop.text != streamed:

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
+NO_NETWORK = "a simulation has no network or subprocesses; script this work, or fake it in `deps`"
 PATIENCE = 30.0  # Real seconds that a thread may take. After that it counts as hung.
 BUSY_TICKS = 5000  # Code that spins this long without progress lets the clock move, as it would in life.
 
@@ -30,7 +31,7 @@ class SimulatedLoop(asyncio.BaseEventLoop):
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.errors: list[dict[str, Any]] = []
         self.last_timer: Any = None
-        self.dead = self.buried = False
+        self.dead = self.buried = self.reached_out = False
         self.threads_busy: Callable[[], object] = bool
         self._swaps = swaps
         self._timers: list[tuple[float, int, Any]] = []
@@ -49,7 +50,7 @@ class SimulatedLoop(asyncio.BaseEventLoop):
             self.last_timer = timer
         return timer
 
-    def create_task(self, coro: Any, **options: Any) -> Any:  # type: ignore[override]
+    def create_task(self, coro: Any, **options: Any) -> Any:
         task = asyncio.Task(coro, loop=self, **options)
         self.tasks[task] = None
         return task
@@ -77,10 +78,12 @@ class SimulatedLoop(asyncio.BaseEventLoop):
         return future
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise OSError("a simulation has no network or subprocesses; script this work, or fake it in `deps`")
+        self.reached_out = True
+        raise OSError(NO_NETWORK)
 
     getaddrinfo = create_connection = create_server = create_unix_connection = _refuse
-    subprocess_exec = subprocess_shell = add_reader = add_writer = sock_connect = _refuse
+    subprocess_exec = subprocess_shell = sock_connect = _refuse
+    add_reader = add_writer = _refuse  # type: ignore[assignment]
 
     def start(self, work: Coroutine[Any, Any, None], context: contextvars.Context) -> "asyncio.Task[None]":
         task: asyncio.Task[None] = self.create_task(work, name="host", context=context.copy())

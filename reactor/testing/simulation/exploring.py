@@ -59,8 +59,14 @@ def explore(
     for name, value in (("runs", runs), ("seed", seed)):
         if not isinstance(value, int) or value < 0:
             raise BuildError(f"{name} is a whole number, 0 or more, not {value!r}")
-    simulator = Simulator(agent, deps, hooks, invariants)
-    arguments = simulator, checked(scenario), kinds_of(faults), range(seed, seed + runs), progress
+    scenario = checked(scenario)
+    arguments = (
+        Simulator(agent, deps, hooks, invariants),
+        scenario,
+        kinds_of(faults),
+        range(seed, seed + runs),
+        progress,
+    )
     report: SearchReport = apart_from_any_loop(_explore, *arguments)
     return report
 
@@ -68,7 +74,7 @@ def explore(
 def _explore(
     simulator: Simulator, scenario: Scenario, kinds: frozenset[str], seeds: range, progress: Progress | None
 ) -> SearchReport:
-    plain = simulator.run(scenario, strict=True)
+    plain = simulator.first_run(scenario)
     if plain.problems:
         return SearchReport(1, 1, [plain])
     base, mixer = with_one_more(plain), _Mixer(plain, kinds)

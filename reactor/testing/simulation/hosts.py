@@ -22,7 +22,7 @@ from reactor.runtime.reactor import Reactor
 from reactor.testing.scenarios.scenario import EventLine, Fault, ModelLine, UserLine
 from reactor.testing.simulation import audit
 from reactor.testing.simulation.acting import act, id_of_line
-from reactor.testing.simulation.cast import AgentPart
+from reactor.testing.simulation.agent_part import AgentPart
 from reactor.testing.simulation.stage import Stage
 from reactor.testing.simulation.store import Store
 

@@ -11,14 +11,13 @@ from reactor.spelling import did_you_mean
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
 from reactor.testing.scenarios.scenario import Expect
 from reactor.testing.simulation import audit
-from reactor.testing.simulation.event_loop import SimulatedLoop
+from reactor.testing.simulation.event_loop import NO_NETWORK, SimulatedLoop
 from reactor.testing.simulation.hosts import Host
 from reactor.testing.simulation.run import Problem, Run
 from reactor.testing.simulation.stage import Activity
 from reactor.testing.timelines.drawing import clock_time
 
 Invariant = Callable[[Run], object]
-_LIBRARIES = ("asyncio", "anyio", "reactor", "contextlib")
 
 
 def judge(host: Host, lives: Sequence[SimulatedLoop], invariants: Sequence[Invariant], strict: bool) -> Run:
@@ -33,6 +32,7 @@ def judge(host: Host, lives: Sequence[SimulatedLoop], invariants: Sequence[Invar
     if host.error and scenario.expect.error is None:
         found.append(("Error", f"the run ended with {describe(host.error)}"))
     for life in lives:
+        found += [("Error", NO_NETWORK)] if life.reached_out else []
         for report in life.errors:
             cause = f": {describe(report['exception'])}" if "exception" in report else ""
             found += [("Error", report["message"] + cause)] if "handle" in report else []
@@ -69,13 +69,12 @@ def _unfinished(host: Host) -> Iterator[audit.Breach]:
 
 def _waiting(activity: Activity) -> str:
     """Who waits for what: the innermost line of the user's own code, and the call that it is in."""
-    place, called, steps = "", "", activity.steps
-    while frame := getattr(steps, "cr_frame", None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+    place = called = ""
+    for frame, is_own in activity.frames():
+        if is_own:
             place, called = f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}", ""
         elif place and not called:
             called = f" for {frame.f_code.co_qualname}"
-        steps = steps.cr_await
     if activity.spoiled or not place:
         since = activity.waits[-1][0] if activity.waits else activity.start
         return f"{activity} has hung since {clock_time(since)}"

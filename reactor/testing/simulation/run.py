@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from reactor.agent.pure.conversation import Conversation
@@ -12,7 +13,7 @@ from reactor.agent.saved import Recording
 from reactor.errors import JournalError
 from reactor.journal.memory import MemoryJournal
 from reactor.testing.scenarios.scenario import Scenario
-from reactor.testing.simulation.stage import JOBS, Stage
+from reactor.testing.simulation.stage import Activity, Stage
 from reactor.testing.simulation.store import Store
 from reactor.testing.timelines.lanes import Mark, Span, Timeline, add_journal
 
@@ -108,17 +109,33 @@ class Run:
             if fault.do == "crash":
                 _cut_at(drawn, time, time + fault.takes)
         drawn.marks = sorted(marks + drawn.marks, key=lambda mark: mark.time)
-        for activity in self._stage.activities:
-            start, end = round(activity.start, 6), round(activity.end or 0, 6)
-            if end > start and activity.kind in ("hook", "write", "callback", "cleanup"):
-                drawn.spans.append(Span(activity.kind, start, end, "ok", activity.name))
-            elif end > start and activity.kind == "work":
-                status = "cancelled" if activity.cancelled else "ok" if activity.returned else "error"
-                drawn.spans.append(Span(f"{activity.name} (work)", start, end, status))
-            elif activity.kind in JOBS and activity.cancelled and activity.returned and end > start:
-                lane = f"{activity.name or activity.kind} (late)"
-                drawn.spans.append(Span(lane, start, end, "stale", "it went on after it was cancelled"))
+        drawn.spans += (span for activity in self._stage.activities for span in _spans_of(activity))
         return drawn
+
+
+def _spans_of(activity: Activity) -> Iterator[Span]:
+    """What a journal does not show of an activity."""
+    start, end = (
+        round(activity.start, 6),
+        round(activity.life.now if activity.end is None else activity.end, 6),
+    )
+    status = (
+        "ok" if activity.returned else "cut off" if activity.cancelled or activity.end is None else "error"
+    )
+    if end == start:
+        return
+    if activity.kind in ("hook", "write", "callback"):
+        yield Span(activity.kind, start, end, status, activity.name)
+    elif activity.kind == "cleanup":
+        yield Span("cleanup", start, end, "ok")
+    elif activity.kind == "work":
+        yield Span(f"{activity.name} (work)", start, end, status)
+    elif activity.cancelled and activity.returned:
+        lane = f"{activity.name or activity.kind} (late)"
+        yield Span(lane, start, end, "stale", "it went on after it was cancelled")
+    for (since, callee), (until, _) in itertools.pairwise([*activity.awaited, (end, "")]):
+        if callee:
+            yield Span(f"{activity.name} awaits", since, until, status if until == end else "ok", callee)
 
 
 def _cut_at(drawn: Timeline, crash: float, restart: float) -> None:
@@ -127,5 +144,5 @@ def _cut_at(drawn: Timeline, crash: float, restart: float) -> None:
         if span.status != "state" and span.start <= crash <= restart <= span.end and span.start < restart:
             if span.end > restart:
                 drawn.spans.append(dataclasses.replace(span, start=restart))
-                span.status, span.note = "cancelled", "cut off by the crash"
+                span.status, span.note = "cut off", "by the crash"
             span.end = crash

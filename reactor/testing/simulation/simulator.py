@@ -14,8 +14,9 @@ from reactor.agent.driver import AgentDriver
 from reactor.agent.hooks import POINTS
 from reactor.agent.pure.messages import Reply
 from reactor.core.limits import Limits
-from reactor.errors import BuildError
+from reactor.errors import BuildError, describe
 from reactor.journal.memory import MemoryJournal
+from reactor.machine.parts import name_of
 from reactor.machine.table import Machine
 from reactor.runtime.hooks import Hook, checked_hooks
 from reactor.spelling import checks_keywords, did_you_mean
@@ -23,11 +24,13 @@ from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
 from reactor.testing.simulation import judging
 from reactor.testing.simulation.acting import NOTHING_LEFT
-from reactor.testing.simulation.cast import AgentPart, watched_hooks, watched_machine
+from reactor.testing.simulation.agent_part import AgentPart
+from reactor.testing.simulation.cast import watched_hooks
 from reactor.testing.simulation.event_loop import SimulatedLoop, apart_from_any_loop
 from reactor.testing.simulation.hosts import AgentHost, Host, MachineHost
 from reactor.testing.simulation.judging import Invariant
-from reactor.testing.simulation.run import Run
+from reactor.testing.simulation.machine_part import watched_machine
+from reactor.testing.simulation.run import Problem, Run
 from reactor.testing.simulation.stage import Stage, current
 from reactor.testing.simulation.store import Store
 
@@ -59,8 +62,8 @@ def simulate(
     Raises:
         BuildError: The scenario has mistakes, or does not fit the agent or machine.
     """
-    simulator = Simulator(agent, deps, hooks, invariants)
-    run: Run = apart_from_any_loop(simulator.run, checked(scenario), True)
+    scenario = checked(scenario)
+    run: Run = apart_from_any_loop(Simulator(agent, deps, hooks, invariants).run, scenario, True)
     return run
 
 
@@ -96,10 +99,20 @@ class Simulator:
             if collects:
                 gc.enable()
 
+    def first_run(self, scenario: Scenario) -> Run:
+        """The run whose points a search aims at. If later runs would not have them, it could find nothing."""
+        run = self.run(scenario, strict=True)
+        if run.ok:
+            again = Simulator(self._subject, self._deps, self._hooks, ()).run(scenario)
+            if sorted(map(str, again._stage.activities)) != sorted(map(str, run._stage.activities)):
+                how = "a second run went differently; make what holds state in `deps`, or in a function"
+                run.problems.append(Problem("Error", f"{how} that returns the agent"))
+        return run
+
     def _run(self, scenario: Scenario, strict: bool) -> Run:
         stage = Stage(scenario)
         store = Store(MemoryJournal(), inline=not stage.aims_at_a_write)
-        deps = self._deps() if self._deps else None
+        deps = _called(self._deps) if self._deps else None
         subject = self._make(deps)
         host = (AgentHost if isinstance(subject, Agent) else MachineHost)(stage, store, deps)
         context = contextvars.Context()
@@ -141,7 +154,7 @@ class Simulator:
             return subject
         parameters = inspect.signature(subject).parameters.values()
         takes_deps = any(each.default is each.empty or self._deps for each in parameters)
-        made = subject(deps) if takes_deps else subject()
+        made = _called(subject, deps) if takes_deps else _called(subject)
         if not isinstance(made, Agent | Machine):
             raise BuildError(f"the function returned {type(made).__name__}, not an Agent or a Machine")
         return made
@@ -179,6 +192,15 @@ class Simulator:
             stage.children.append(agent.name)
         stage.drivers.append(driver)
         return id or f"{agent.name}-{len(stage.children)}"
+
+
+def _called(maker: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return maker(*args)
+    except BuildError:
+        raise
+    except Exception as error:
+        raise BuildError(f"{name_of(maker)} could not be called: {describe(error)}") from error
 
 
 def _bury(lives: list[SimulatedLoop]) -> None:

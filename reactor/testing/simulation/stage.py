@@ -10,7 +10,7 @@ import contextvars
 import functools
 import math
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -19,12 +19,14 @@ from reactor.runtime.loop import Loop
 from reactor.runtime.tasks import Task
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
 from reactor.testing.scenarios.scenario import ON_WORK, Call, Fault, Scenario
+from reactor.testing.scripted import ScriptedModel
 from reactor.testing.simulation.event_loop import SimulatedLoop
 
 if TYPE_CHECKING:
     from reactor.testing.simulation.store import Store
 
 JOBS = ("model", "tool", "work", "respond")
+_LIBRARIES = ("asyncio", "anyio", "contextlib", "reactor", "reactor_handlers")
 current: contextvars.ContextVar["Stage"] = contextvars.ContextVar("reactor_stage")
 
 
@@ -49,11 +51,19 @@ class Activity:
         self.kind, self.number, self.name, self.nth = kind, number, name, nth
         self.life, self.start = life, life.now
         self.waits: list[tuple[float, float | None]] = []
+        self.awaited: list[tuple[float, str]] = []  # The functions of the user's that it waited in, in turn.
         self.faults: list[tuple[Point, int]] = []
         self.afflictions: list[Fault] = []
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}" if self.name else f"{self.kind} {self.number}"
+
+    def frames(self) -> Iterator[tuple[types.FrameType, bool]]:
+        """Where it waits, outermost first, and whether each frame is the user's own."""
+        steps = self.steps
+        while frame := getattr(steps, "cr_frame", None):
+            yield frame, frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+            steps = steps.cr_await
 
     def point(self, phase: str, wait: int = 1) -> str:
         """A point of this activity, by its name where that reads back."""
@@ -78,6 +88,7 @@ class Stage:
         self._armed: dict[tuple[str, int], list[tuple[Point, int]]] = {}
         self._shields = False
         self.failed_writes = 0
+        self.scripted: dict[ScriptedModel, ScriptedModel] = {}  # Each run plays a copy, from the start.
         self.asked: dict[tuple[str, str], Call] = {}  # The scripted calls that wait for approval.
         self.children: list[str] = []  # The name of each child agent opened.
         for index, fault in enumerate(scenario.faults):
@@ -212,6 +223,11 @@ class Stage:
         if signal is not None and timer is not None and timer._args and timer._args[0] is signal:
             activity.sleep, wakes = signal, timer.when()
         activity.waits.append((life.now, wakes))
+        if activity.own_code and activity.kind in ("tool", "work"):
+            own = [frame.f_code.co_name for frame, is_own in activity.frames() if is_own]
+            callee = own[1] if len(own) > 1 else ""
+            if callee != (activity.awaited[-1][1] if activity.awaited else ""):
+                activity.awaited.append((life.now, callee))
         if not activity.faults:
             return []
         wait = len(activity.waits)

@@ -116,8 +116,8 @@ def sweep(
     """
     if not isinstance(every, int) or every < 1:
         raise BuildError(f"every is a whole number above 0, not {every!r}")
-    simulator = Simulator(agent, deps, hooks, invariants)
-    arguments = simulator, checked(scenario), kinds_of(faults), every, progress
+    scenario = checked(scenario)
+    arguments = Simulator(agent, deps, hooks, invariants), scenario, kinds_of(faults), every, progress
     report: SearchReport = apart_from_any_loop(_sweep, *arguments)
     return report
 
@@ -141,7 +141,7 @@ def _sweep(
     simulator: Simulator, scenario: Scenario, kinds: frozenset[str], every: int, progress: Progress | None
 ) -> SearchReport:
     report = SearchReport()
-    plain = report._add(simulator.run(scenario, strict=True))
+    plain = report._add(simulator.first_run(scenario))
     if plain.problems:
         return report
     base, planned = with_one_more(plain), list(candidates(plain, kinds))[::every]

@@ -138,5 +138,4 @@ def _in_order(drawn: Timeline) -> list[Span | Mark]:
 def _told(each: Span | Mark) -> tuple[str, str, str, str]:
     if isinstance(each, Mark):
         return clock_time(each.time), _GLYPHS[each.kind], each.note, each.kind
-    words = each.note if each.status == "ok" else ": ".join(filter(None, (each.status, each.note)))
-    return f"{clock_time(each.start)[:-1]}-{clock_time(each.end)}", each.lane, words or "ok", each.status
+    return f"{clock_time(each.start)[:-1]}-{clock_time(each.end)}", each.lane, each.words, each.status

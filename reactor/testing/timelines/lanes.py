@@ -5,7 +5,7 @@ from typing import Any
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Incoming, Stop
-from reactor.agent.pure.messages import Reply
+from reactor.agent.pure.messages import Reply, ToolResult
 from reactor.agent.saved import Recording, Source
 from reactor.core import Job, Snapshot, Step
 from reactor.journal.records import Record
@@ -23,6 +23,13 @@ class Span:
     end: float
     status: str = "running"
     note: str = ""
+
+    @property
+    def words(self) -> str:
+        """How it ended."""
+        return (
+            (self.note or "ok") if self.status == "ok" else ": ".join(filter(None, (self.status, self.note)))
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,9 +166,9 @@ def _ending(job: Job, token: str, step: Step[Conversation], old: Conversation) -
     event, new = step.event, step.snapshot.context
     data: Any = event.data
     if job.kind in ("tool", "check"):
-        results = [call.result for call in new.calls] + new.messages[len(old.messages) :]
+        results = [*(call.result for call in new.calls), *new.messages[len(old.messages) :]]
         for result in results:
-            if result and result.call_id == job.subject.call.id:
+            if isinstance(result, ToolResult) and result.call_id == job.subject.call.id:
                 return result.status, result.text
         return "ok", ""
     if isinstance(data, Reply):
@@ -174,4 +181,4 @@ def _ending(job: Job, token: str, step: Step[Conversation], old: Conversation) -
         return _ENDED_BY[event.name], words
     if event.token == token or event.name == "approved":
         return "ok", ""
-    return "cancelled", f"after {data.text!r}" if getattr(data, "text", "") else ""
+    return "cut off", f"after {data.text!r}" if getattr(data, "text", "") else ""

@@ -56,7 +56,7 @@ class _Picture:
         for span in spans:
             x = self.x(span.start)
             width, fill = max(self.x(span.end) - x - 1, 3), _FILLS.get(span.status, _AMBER)
-            words = span.note if span.status in ("ok", "state") else span.status
+            words = span.note if span.status in ("ok", "state") else span.words
             self.parts.append(
                 f'<rect x="{x:.1f}" y="{top + 5:.1f}" width="{width:.1f}" height="24" rx="4" fill="{fill}">'
                 f"<title>{escape(tidy(f'{span.status} {span.note}', 300))}</title></rect>"
