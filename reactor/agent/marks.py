@@ -220,7 +220,9 @@ class TrackedTurn:
             await self._until(unvisited)
             token, visit = unvisited() or "", Visit()
             driver.visits, driver.skipped = {token: visit}, {}
+            self._broken = visit, "the host left the step before it began"
             await self._until(lambda: visit.given or unvisited())  # noqa: B023
+            self._broken = None
             if not unvisited():
                 return token, visit
 

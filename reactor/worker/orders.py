@@ -44,6 +44,13 @@ class Orders:
     def wrote(self) -> None:
         self.written = self._writing
 
+    def again(self, errand: Errand) -> None:
+        """Repeat a lost errand. A write goes back ahead of the records that came after it."""
+        if errand.kind == "write":
+            self._unwritten[:0] = errand.records
+        elif errand.kind != "observe":
+            self.add(errand)
+
     def add(self, errand: Errand, repeatable: bool = True) -> None:
         self.waiting.append((errand, repeatable))
 

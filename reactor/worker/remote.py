@@ -66,12 +66,20 @@ class RemoteSession(Generic[OutputT]):
 
     @checks_keywords
     async def notify(
-        self, text: str, *, source: str = "host", wake: bool = False, id: str | None = None
+        self,
+        text: str,
+        *,
+        source: str = "host",
+        wake: bool = False,
+        when_busy: WhenBusy = "steer",
+        id: str | None = None,
     ) -> RemoteTurn[OutputT] | None:
         """Bring in outside news, as `Session.notify` does."""
         if not source:
             raise BuildError("a notice needs a source, so that it is never mistaken for the user")
-        turn = await self._accept(intake.user_message(text, source=source), "steer" if wake else "note", id)
+        if _checked(when_busy) != "steer" and not wake:
+            raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
+        turn = await self._accept(intake.user_message(text, source=source), when_busy if wake else "note", id)
         return turn if wake else None
 
     def turn(self, id: int) -> RemoteTurn[OutputT]:

@@ -151,8 +151,8 @@ class Run:
         if outcome is None:
             if errand.kind == "job":
                 self._cut_off(errand.token)
-            elif errand.kind != "observe":
-                self._orders.add(errand)
+            else:
+                self._orders.again(errand)
             return
         report: Report = decode(outcome, Report)
         if report.fatal:

@@ -162,7 +162,7 @@ class Worker:
         if ruling.failure:
             self._warn(session, ruling.failure)
         changed = None if ruling.event is event else pack(ruling.event)
-        return Report(changed, replaced=ruling.replaced, then=ruling.then and pack(ruling.then))
+        return Report(changed, replaced=ruling.replaced, then=pack(ruling.then) if ruling.then else None)
 
     async def _observe(self, session: str, seq: int) -> Report:
         _, taken = self._step_to(session, await self._read(session), seq)
@@ -208,7 +208,7 @@ class Worker:
                 await crew.join(lambda _: None)
                 await site.join_threads(limits.tool_timeout)
         stopped = event is not None and event.name in OUTCOMES
-        return Report(event and pack(event), made if stopped else Made(spent=made.spent))
+        return Report(pack(event) if event else None, made if stopped else Made(spent=made.spent))
 
     async def _do(self, site: RemoteSite, job: Job, errand: Errand) -> Event | None:
         agent = self._agent

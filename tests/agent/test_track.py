@@ -199,6 +199,20 @@ async def test_the_hosts_cancellation_ends_the_turn():
         assert [m.status for m in tracker.messages[2:]] == ["unknown", "cancelled"]
 
 
+async def test_a_step_that_the_host_gave_up_on_entry_does_not_hold_up_the_next():
+    async def slow(request):
+        await anyio.sleep(2)
+
+    async with track(hooks=[before_model(slow)]) as tracker, tracker.turn("Go.") as turn:
+        with anyio.move_on_after(1):
+            async with turn.model_step():
+                pytest.fail("it began")
+        with anyio.fail_after(10):
+            async with turn.model_step() as step:
+                step.provide(Reply("Done."))
+    assert turn.result.outcome == "done"
+
+
 async def test_turns_from_two_tasks_run_one_after_the_other():
     async with track() as tracker:
         async with anyio.create_task_group() as tasks:

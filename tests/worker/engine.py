@@ -54,9 +54,7 @@ class Engine:
 
     async def _open(self, handed_over_at):
         _, profile = await self.worker.open("s")
-        self.run = Run(
-            "s", await self.store.journal("s").read(), profile, _now(), handed_over_at
-        )
+        self.run = Run("s", await self.store.journal("s").read(), profile, _now(), handed_over_at)
         self.runs += 1
 
     async def _serve(self):

@@ -106,7 +106,11 @@ def _reply(message: AIMessage, typed: bool) -> Reply:
     return Reply(str(message.text), calls, usage, message.response_metadata.get("model_name"))
 
 
-def _tool_message(outcome: _Outcome, call: ToolCall) -> ToolMessage | None:
-    update = getattr(outcome, "update", None) if isinstance(outcome, Command) else {"messages": [outcome]}
-    messages = update.get("messages", ()) if isinstance(update, dict) else ()
-    return next((m for m in messages if isinstance(m, ToolMessage) and m.tool_call_id == call.id), None)
+def _tool_message(outcome: object, call: ToolCall) -> ToolMessage | None:
+    """The call's answer, which a tool may put inside a command, or a list of them."""
+    if isinstance(outcome, ToolMessage):
+        return outcome if outcome.tool_call_id == call.id else None
+    if isinstance(outcome, Command):
+        return _tool_message(outcome.update, call)
+    parts = outcome.values() if isinstance(outcome, dict) else outcome if isinstance(outcome, list) else ()
+    return next(filter(None, (_tool_message(part, call) for part in parts)), None)

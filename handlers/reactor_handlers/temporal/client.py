@@ -1,6 +1,7 @@
 """Reaches a session's workflow: requests are updates, which start it if need be, and waits are queries."""
 
 import asyncio
+import contextlib
 import os
 from typing import Any, TypeVar
 
@@ -79,6 +80,8 @@ class WorkflowLink:
             kind = _OURS.get(getattr(error.cause, "type", None) or "", Closed)
             raise kind(getattr(error.cause, "message", str(error))) from None
         except (RPCError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
+            with contextlib.suppress(Exception, asyncio.CancelledError):
+                await start.workflow_handle()  # It holds the same error, which asyncio would log as unseen.
             # The SDK reports the caller's own cancellation as its error.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise (error.__cause__ or error) from None

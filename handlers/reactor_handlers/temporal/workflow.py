@@ -1,4 +1,4 @@
-"""The workflow: it keeps one session's `Run`, and turns its orders into activities and its deadline a timer."""
+"""The workflow: it keeps one session's `Run`, whose orders become activities and whose deadline a timer."""
 
 import asyncio
 import contextlib

@@ -1,5 +1,6 @@
 """Each adapter, against its real library with a scripted model."""
 
+import asyncio
 import json
 
 import anyio
@@ -8,7 +9,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -39,6 +40,7 @@ from reactor_handlers.adapters import langgraph as for_langgraph
 from reactor_handlers.adapters import pydantic_ai as for_pydantic_ai
 
 pytestmark = pytest.mark.usefixtures("clock")
+HANGS = "Too late."
 
 
 def naps(*seconds):
@@ -59,9 +61,10 @@ class Host:
 
         self.nap = nap
 
-    def next_line(self, request):
+    async def next_line(self, request):
         self.requests.append(repr(request))
         line = self.script.pop(0)
+        await anyio.sleep(999 if line is HANGS else 0)
         return (line, []) if isinstance(line, str) else ("", line)
 
     async def turn(self, *script, stop_after=None, **options):
@@ -88,7 +91,7 @@ class PydanticAI(Host):
 
     async def run(self, text):
         async def model(messages, info):
-            text, calls = self.next_line(messages)
+            text, calls = await self.next_line(messages)
             parts = [ToolCallPart(c.name, json.dumps(c.arguments), c.id) for c in calls] or [TextPart(text)]
             return ModelResponse(parts, usage=RequestUsage(input_tokens=10, output_tokens=1))
 
@@ -112,7 +115,7 @@ class Scripted(BaseChatModel):
         raise AssertionError("the tests are async")
 
     async def _agenerate(self, messages, *_, **__):
-        text, calls = self.host.next_line(messages)
+        text, calls = await self.host.next_line(messages)
         message = AIMessage(
             text,
             tool_calls=[{"id": c.id, "name": c.name, "args": c.arguments} for c in calls],
@@ -229,6 +232,34 @@ async def test_outside_a_tracked_turn_nothing_runs(host):
     with pytest.raises(Closed, match=r"tracker\.turn"):
         await host.run("Go.")
     assert not host.requests
+
+
+async def test_trackers_that_run_at_once_each_get_their_own_steps(host):
+    other = type(host)()
+    results = await asyncio.gather(host.turn(naps(2), "A."), other.turn(naps(1), naps(3), "B."))
+    assert [(result.text, result.steps) for result in results] == [("A.", 2), ("B.", 3)]
+
+
+async def test_a_result_inside_a_langgraph_command_meets_the_hooks():
+    async def nap(seconds: int):
+        """Sleep."""
+        return [Command(update={"messages": [ToolMessage("slept", tool_call_id="c0")]})]
+
+    host = LangGraphAgent()
+    host.nap = nap
+    await host.turn(naps(1), "Done.", hooks=[after_tool(lambda result: Replace(result.text.upper()))])
+    assert "SLEPT" in host.requests[1]
+
+
+@pytest.mark.parametrize("library", [PydanticAI, LangGraphAgent])
+async def test_a_model_that_hangs_is_timed_out(library):
+    host = library()
+    result = await host.turn(HANGS, limits=Limits(model_timeout=5, model_retries=0))
+    assert (result.outcome, host.took) == ("timeout", pytest.approx(5))
+
+
+async def test_langgraph_tries_a_timed_out_step_again():
+    assert (await LangGraphAgent().turn(HANGS, "Done.", limits=Limits(model_timeout=5))).text == "Done."
 
 
 class Answer(BaseModel):

@@ -1,6 +1,7 @@
 """Agents on a real Temporal server."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import subprocess
@@ -11,9 +12,11 @@ from pathlib import Path
 
 import anyio
 import pytest
+import structlog
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
+from temporalio.service import RPCError
 
 from reactor import (
     Agent,
@@ -25,6 +28,7 @@ from reactor import (
     Limits,
     Recording,
     Reply,
+    RunContext,
     ToolCall,
     before_tool,
 )
@@ -84,7 +88,7 @@ async def assert_promises_kept(cluster):
 
 async def run_on(cluster, case, **options):
     world, session = World(), cluster.session()
-    async with cluster.worker(world.agent(case), idle_timeout=0.2, **options):
+    async with cluster.worker(world.agent(case), idle_timeout=0, **options):
         await case.act(session, world)
         await session.wait_until_idle()
         await cluster.workflow().result()
@@ -291,9 +295,25 @@ async def test_a_database_can_be_the_store(cluster, tmp_path, kind):
     assert statuses(result) == ["ok"] * 3
 
 
-@pytest.mark.parametrize("page", ["docs/temporal.md", "docs/embedding.md"])
-def test_the_manuals_samples_run(page, tmp_path):
+@pytest.mark.parametrize(
+    ("page", "workflow"), [("docs/temporal.md", "weather/chat-1"), ("docs/embedding.md", "support/ann")]
+)
+async def test_the_manuals_samples_run(cluster, tmp_path, page, workflow):
+    with contextlib.suppress(RPCError):  # One left by an earlier run would look for that run's folder.
+        await cluster.client.get_workflow_handle(workflow).terminate()
     run_samples(samples(page), tmp_path, TEMPORAL_ADDRESS=need("REACTOR_TEST_TEMPORAL", "a Temporal server"))
+
+
+async def test_a_tool_knows_its_session_and_deadline_and_each_step_is_logged(cluster):
+    async def look(ctx: RunContext) -> list:
+        return [ctx.session_id, ctx.call_id, 500 < ctx.deadline - anyio.current_time() <= 600]
+
+    agent = Agent(ScriptedModel(ToolCall("c", "look"), "Done."), tools=[look])
+    with structlog.testing.capture_logs() as lines:
+        async with cluster.worker(agent, log=structlog.get_logger()):
+            result = await (await cluster.session().send("Go.")).result()
+    assert json.loads(result.messages[2].text) == ["s", "c", True]
+    assert [(line["session"], line["seq"]) for line in lines] == [("s", seq) for seq in range(1, 7)]
 
 
 class Zipped(PayloadCodec):
