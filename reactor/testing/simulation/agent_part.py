@@ -15,9 +15,11 @@ from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Reply, ToolCall
 from reactor.agent.site import LiveSite
 from reactor.agent.tools import Tool
+from reactor.errors import BuildError
 from reactor.machine.parts import Transition
 from reactor.runtime.hooks import Abort, Ask, Deny, Hook, before, context_parameter
 from reactor.runtime.loop import Loop
+from reactor.spelling import did_you_mean
 from reactor.testing.scenarios.scenario import Behaviour, Call, ModelLine, Scenario, UserLine
 from reactor.testing.scripted import ScriptedModel
 from reactor.testing.simulation import audit
@@ -48,6 +50,11 @@ class AgentPart:
         own = {each.name: each for each in agent.tools}
         # With the user's own tools, a call of some other tool is the model's mistake, unless it is scripted.
         called = [call.tool for call in self._calls if call.tool and (not own or is_scripted(call))]
+        for name, behaviour in part.tools.items():
+            # Left alone, a misspelt name would let the real tool run in place of its stand-in.
+            unused = name not in own and name not in called and is_scripted(behaviour)
+            if unused and "did you mean" in (hint := did_you_mean(name, own)):
+                raise BuildError(f"scenario.tools: the agent has no tool {name!r}{hint}")
         names = dict.fromkeys([*own, *part.tools, *called])
         self.agent = agent.replace(
             model=self._model,

@@ -100,11 +100,7 @@ class _Mixer:
     def mix(self, dice: random.Random) -> list[Fault]:
         pool = dice.choice(self._pools)
         count = dice.randint(1, MOST_FAULTS) if pool else 0
-        faults = [self._varied(f, dice) for _ in range(count) for f in dice.choice(dice.choice(pool))]
-        if any(fault.do == "ignore_cancel" for fault in faults):
-            # Work that neither ends nor can be cancelled holds up its block for ever, as it should.
-            faults = [Fault("slow", f.at, takes=_DELAYS[-1]) if f.do == "hang" else f for f in faults]
-        return faults
+        return [self._varied(f, dice) for _ in range(count) for f in dice.choice(dice.choice(pool))]
 
     def _varied(self, fault: Fault, dice: random.Random) -> Fault:
         changes: dict[str, Any] = {}

@@ -221,6 +221,11 @@ def _check_script(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> Non
         if isinstance(subject, Machine) and isinstance(line, EventLine) and line.event not in subject.events:
             hint = did_you_mean(line.event, subject.events)
             raise BuildError(f"{place}: the table has no event {line.event!r}{hint}")
+    unfit = ("states", "context", "until") if isinstance(subject, Agent) else ("tools", "responds")
+    for key in unfit:
+        if getattr(scenario, key) != getattr(_UNSCRIPTED, key):
+            whose = "a plain machine" if isinstance(subject, Agent) else "an agent"
+            raise BuildError(f"scenario.{key}: this key is for {whose}")
     speaks = any(isinstance(line, UserLine) for line in scenario.script)
     if isinstance(subject, Agent) and not (
         speaks or any(f.do in ("message", "news") for f in scenario.faults)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from reactor.testing.simulation.store import Store
 
 JOBS = ("model", "tool", "work", "respond")
+# Seconds. Work that hangs and is never cancelled would be a deadlock of the simulation's own making.
+STUBBORN_FOR = 3600
 _LIBRARIES = ("asyncio", "anyio", "contextlib", "reactor", "reactor_handlers")
 current: contextvars.ContextVar["Stage"] = contextvars.ContextVar("reactor_stage")
 
@@ -46,6 +48,7 @@ class Activity:
     steps: Any = None
     sleep: "asyncio.Future[None] | None" = None
     shield: anyio.CancelScope | None = None
+    relents: asyncio.TimerHandle | None = None
 
     def __init__(self, kind: str, number: int, name: str, nth: int, life: SimulatedLoop) -> None:
         self.kind, self.number, self.name, self.nth = kind, number, name, nth
@@ -134,6 +137,7 @@ class Stage:
             each.afflictions.append(fault)
             if fault.do == "ignore_cancel" and each.shield:
                 each.shield.shield = True
+                each.relents = self.life.call_later(STUBBORN_FOR, setattr, each.shield, "shield", False)
             elif fault.do == "fail" and each.sleep and not each.sleep.done():
                 each.sleep.set_result(None)
 
@@ -152,6 +156,8 @@ class Stage:
             activity.returned = True
             return result
         finally:
+            if activity.relents:
+                activity.relents.cancel()
             if not life.dead:
                 activity.end, activity.steps = life.now, None
                 activity.cancelled = activity.task is not None and activity.task.cancelled

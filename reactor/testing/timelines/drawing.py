@@ -15,6 +15,7 @@ _COLORS = {
     "error": 31, "fault": 31, "denied": 31,
 }  # fmt: skip
 _YELLOW = 33
+_JOINERS = "\u200c\u200d"  # Emoji and some scripts are spelt with these.
 Cell = tuple[str, str]
 
 
@@ -56,7 +57,7 @@ def clock_time(seconds: float) -> str:
 def tidy(text: str, width: int) -> str:
     """Other people's text as one line of at most `width` columns, with control codes shown, not obeyed."""
     words = " ".join(text[: 4 * width + 200].split())
-    line = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in words)
+    line = "".join(each if each.isprintable() or each in _JOINERS else ascii(each)[1:-1] for each in words)
     if _columns(line) <= width:
         return line
     line = line[:width]

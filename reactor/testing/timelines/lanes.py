@@ -148,6 +148,11 @@ class _Lanes:
                 self.spans.pop(
                     next(at for at in range(-1, -len(self.spans) - 1, -1) if self.spans[at] is span)
                 )
+        for call in () if old.calls else new.calls:
+            if call.result:  # It was refused as the batch opened, so it never has a job.
+                self.spans.append(
+                    Span(call.call.name, self.now, self.now, call.result.status, call.result.text)
+                )
         for token in step.start:
             self._begin(token, _lane(step.snapshot.plan.jobs[token]))
         for ending in new.endings[len(old.endings) :]:

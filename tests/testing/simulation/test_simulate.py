@@ -164,6 +164,17 @@ def test_a_scripted_result_stands_in_for_the_real_tool():
 
     scenario = calling("launch").replace(tools={"launch": Behaviour(returns="pretend")})
     assert simulate(scenario, Agent(ScriptedModel(), tools=[launch])).messages[2].text == "pretend"
+    with pytest.raises(BuildError, match="did you mean 'launch'"):
+        misspelt = scenario.replace(tools={"lanch": Behaviour(returns="pretend")})
+        simulate(misspelt, Agent(ScriptedModel(), tools=[launch]))
+
+
+def test_a_call_of_a_tool_that_the_agent_lacks_shows_as_the_models_mistake():
+    def launch() -> str:
+        return "off"
+
+    [_, call, _] = simulate(calling("lanch"), Agent(ScriptedModel(), tools=[launch])).timeline.spans
+    assert (call.lane, call.status) == ("lanch", "error")
 
 
 def test_the_users_ask_is_approved_and_a_host_tool_is_provided():
@@ -285,6 +296,7 @@ def test_a_fault_that_never_lands_is_a_problem(at, why):
             r"faults\[0\].do.*did you mean 'interrupt'",
         ),
         ({"scenario": WEATHER.with_faults(Fault("event", 1, "pay"))}, "is for a plain machine"),
+        ({"scenario": WEATHER.replace(until=3)}, "until: this key is for a plain machine"),
         ({"scenario": WEATHER, "deps": []}, "a function that makes a fresh list"),
         ({"scenario": WEATHER, "agent": "gpt"}, "expected an Agent"),
         ({"scenario": WEATHER, "invariant": []}, "did you mean 'invariants'"),

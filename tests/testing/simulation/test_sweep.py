@@ -86,6 +86,10 @@ def test_both_orders_of_two_tools_that_end_together_are_run():
     assert {tuple(run.deps) for run in runs} == {("a", "b"), ("b", "a")}
 
 
+def test_work_that_the_scenario_has_hang_raises_no_false_alarm():
+    sweep(SMALL.replace(tools={"pay": Behaviour(hangs=True)}), faults=["ignore_cancel", "interrupt"]).check()
+
+
 def test_only_the_plain_run_is_held_to_expect():
     assert sweep(SMALL.replace(expect=Expect(outcomes=["done"])), faults=["interrupt"]).ok
     report = sweep(SMALL.replace(expect=Expect(outcomes=["failed"])))
