@@ -190,7 +190,7 @@ def _summary(report: Report) -> Iterator[Text]:
     listed = max(_LISTED_SESSIONS, sum(not session.valid for session in sessions))
     one_file = len({session.file for session in sessions}) == 1
     yield _line(f"{_count(len(sessions), 'session')}, worst first ({report.format})", "bold")
-    rows = [
+    rows: list[Row] = [
         ("dim", ("" if one_file else "file", "session", "state", "turns", "calls", "problems", "findings"))
     ]
     for s in sessions[:listed]:

@@ -1,6 +1,7 @@
 """Tells a file's format from its content, and finds the records inside whatever wraps them."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from reactor_handlers.logs.readers import (
     structlog_lines,
 )
 from reactor_handlers.logs.readers.names import Names, field_of
-from reactor_handlers.logs.readers.values import objects_in, word
+from reactor_handlers.logs.readers.values import as_object, objects_in, word
 from reactor_handlers.logs.scanner import Record, Scanner
 
 Recognises = Callable[[dict[str, Any]], bool]
@@ -29,9 +30,13 @@ _LOGS: dict[Format, Recognises] = {
 }
 # These look alike until a message has more than text.
 _APIS: dict[Format, Recognises] = {
-    "openai-responses": openai_responses.recognises,
-    "anthropic": anthropic.recognises,
     "openai-chat": openai_chat.recognises,
+    "anthropic": anthropic.recognises,
+    "openai-responses": openai_responses.is_item,
+}
+_HINTS: dict[Format, tuple[str, ...]] = {
+    "openai-responses": ("input_text", "output_text", "input_image"),
+    "anthropic": ("image", "document", "thinking", "redacted_thinking"),
 }
 _LIKELY_KEYS = ("messages", "history", "traj", "input", "items", "events", "output")
 _SECOND_THOUGHTS, _PLAIN_MESSAGES, _WRAPPERS = 20, 5000, 6
@@ -74,6 +79,10 @@ class _Finder:
                 words.append(record)
             else:
                 scanner.skip(record.value)
+                if not scanner.first_damage and journal.is_record(as_object(record.value)):
+                    scanner.first_damage = scanner.error(
+                        record.number, "a journal's record, with no header before it"
+                    )
         yield from self._looser_parts(words, held, records)
 
     def _looser_parts(
@@ -92,9 +101,9 @@ class _Finder:
         opening = []
         for record in itertools.islice(records, _PLAIN_MESSAGES):
             opening.append(record)
-            if _api_of([record.value]):
+            if any(recognises(as_object(record.value)) for recognises in _APIS.values()):
                 break
-        api = self._options.format or _api_of([each.value for each in opening[-1:]]) or "openai-chat"
+        api = self._options.format or _api_of([each.value for each in opening]) or "openai-chat"
         yield self._part(api, itertools.chain(opening, records))
 
     def nested(self, records: Iterable[Record]) -> Iterator[Part]:
@@ -173,9 +182,12 @@ def _is_message(value: Any) -> bool:
 
 
 def _api_of(messages: list[Any]) -> Format | None:
-    found = (api for each in objects_in(messages) for api, recognises in _APIS.items() if recognises(each))
-    apis = set(found)
-    return next((api for api in ("openai-chat", "anthropic", "openai-responses") if api in apis), None)
+    """The API with the most calls and results, or else one whose other content is there."""
+    found = objects_in(messages)
+    votes = Counter(api for each in found for api, recognises in _APIS.items() if recognises(each))
+    kinds = {word(part, "type") for each in found for part in objects_in(each.get("content"))}
+    hinted = (api for api, hints in _HINTS.items() if not kinds.isdisjoint(hints))
+    return votes.most_common(1)[0][0] if votes else next(hinted, None)
 
 
 def _api_of_request(request: dict[str, Any], key: str) -> Format:

@@ -167,6 +167,8 @@ def nothing_in(scanner: Scanner, options: Options) -> LogError:
         why = f"no record's {options.fields.event!r} is an event of {options.table_for_names.name!r}"
     elif options.format:
         why = f"it is not in the format {options.format}"
+    elif set(scanner.report.skipped) - {"text"}:
+        why += "; to read another JSON log, name its field with --event-field"
     return NothingToReplay(f"{scanner.name}: nothing to replay: {why}")
 
 

@@ -17,7 +17,7 @@ DAMAGED = object()
 _MAX_WARNINGS = 5
 
 _decode = msgspec.json.Decoder().decode
-_OPENING = re.compile(rb'\{\s*(?:"|\}?\s*$)|\[\s*(?:["{\[]|\]?\s*$)')
+_OPENING = re.compile(rb'\{\s*+(?:"|\}?\s*+$)|\[\s*+(?:["{\[]|\]?\s*+$)')
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _OUTSIDE_STRINGS = re.compile(rb"(?:[\s\[\]{},:0-9.eE+-]++|true|false|null|NaN|Infinity)*+")
 
@@ -89,7 +89,8 @@ class Scanner:
 
     def skip(self, value: Any) -> None:
         """Count something that is no part of any session."""
-        kind = value.get("type") if isinstance(value, dict) else "damaged JSON" if value is DAMAGED else None
+        kind = value.get("type", value.get("role")) if isinstance(value, dict) else None
+        kind = "damaged JSON" if value is DAMAGED else kind
         self.skip_kind(kind if isinstance(kind, str) else "text" if isinstance(value, str) else "other JSON")
 
     def skip_kind(self, kind: str) -> None:

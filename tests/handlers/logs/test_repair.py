@@ -71,6 +71,11 @@ def test_a_damaged_transcript_is_repaired_for_good(format, rounds=100):
         check_repair(format, damaged(records, random.Random(seed)))
 
 
+@pytest.mark.parametrize("seed", [126, 132, 282, 324, 361, 409, 432, 445])
+def test_a_tree_with_lost_repeated_and_swapped_links_is_repaired_for_good(seed):
+    check_repair("claude-code", damaged(claude_code(TALK), random.Random(seed)))
+
+
 def public_conversations(format):
     for path in sorted(public_data("logs", format).iterdir()):
         text = path.read_text(encoding="utf-8")

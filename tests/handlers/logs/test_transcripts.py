@@ -150,6 +150,13 @@ def test_chat_keeps_instructions_pictures_and_arguments_that_are_not_json():
     assert session.messages[1].tool_calls[0].arguments == {"input": '{"cut'}
 
 
+def test_thinking_blocks_do_not_hide_the_calls_of_a_chat_transcript():
+    messages = openai_chat([user(), says(), says(), says(), calls("c"), user()])["messages"]
+    for message in messages[1:4]:
+        message["content"] = [{"type": "thinking", "thinking": "Hm.", "signature": "x"}]
+    assert counts(read(messages)) == counts(read({"messages": messages})) == ("INVALID", 2, 1, 0)
+
+
 def test_calls_that_the_provider_runs_need_no_answer():
     body = anthropic([user(), says()])
     body["messages"][1]["content"][:0] = [

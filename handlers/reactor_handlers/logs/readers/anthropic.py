@@ -22,12 +22,8 @@ from reactor_handlers.logs.readers.values import (
 
 
 def recognises(message: dict[str, Any]) -> bool:
-    return any(
-        word(block, "type").endswith(("tool_use", "tool_result", "redacted_thinking"))
-        or "signature" in block
-        or "source" in block
-        for block in objects_in(message.get("content"))
-    )
+    blocks = objects_in(message.get("content"))
+    return any(word(block, "type").endswith(("tool_use", "tool_result")) for block in blocks)
 
 
 def entries(part: Part) -> Iterator[Entry]:

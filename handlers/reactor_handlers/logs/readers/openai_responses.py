@@ -12,7 +12,6 @@ from reactor_handlers.logs.readers.values import (
     as_text,
     as_time,
     images_in,
-    objects_in,
     text_in,
     user_message,
     word,
@@ -38,11 +37,6 @@ def is_item(item: dict[str, Any]) -> bool:
         or (kind in _CALLS and "call_id" in item)
         or (kind == "reasoning" and "summary" in item)
     )
-
-
-def recognises(item: dict[str, Any]) -> bool:
-    parts = objects_in(item.get("content"))
-    return is_item(item) or any(word(part, "type") in ("input_text", "output_text") for part in parts)
 
 
 def entries(part: Part) -> Iterator[Entry]:

@@ -36,7 +36,7 @@ def objects_in(value: Any) -> list[dict[str, Any]]:
 def word(record: dict[str, Any], key: str) -> str:
     """A role or a type, in lower case."""
     value = record.get(key)
-    return value.lower() if isinstance(value, str) else ""
+    return value.strip().lower() if isinstance(value, str) else ""
 
 
 def text_in(content: Any) -> str:

@@ -172,7 +172,13 @@ class ClaudeCodeEditor(AnthropicEditor):
         self._after[id(anchor)].append(line)
 
     def finish(self) -> list[Any]:
-        records, lines = super().finish(), objects_in(self._records)
+        lines = objects_in(self._records)
+        # A line may be written twice. Its copy was not read, and must not bring a result back.
+        thinned = {as_text(line.get("uuid")): line for line in self._thinned if line.get("uuid")}
+        self._gone.update(
+            id(line) for line in lines if thinned.get(as_text(line.get("uuid")), line) is not line
+        )
+        records = super().finish()
         for line in lines:
             line.update(
                 {
@@ -184,7 +190,8 @@ class ClaudeCodeEditor(AnthropicEditor):
         removed = {
             as_text(line.get("uuid")): line.get("parentUuid") for line in lines if id(line) in self._gone
         }
-        removed.pop("", None)
+        for name in ("", *(as_text(line.get("uuid")) for line in objects_in(records))):
+            removed.pop(name, None)
         for line in objects_in(records):
             for key in _LINKS:
                 for _ in removed:  # Bounded, since damaged links may form a ring.

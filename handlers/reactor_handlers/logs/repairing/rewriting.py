@@ -12,13 +12,30 @@ from reactor_handlers.logs.replaying import Log, name_of, nothing_in, opened
 from reactor_handlers.logs.report import LogError, Report
 from reactor_handlers.logs.scanner import Scanner, Span
 
+_PASSES = 10
+
 
 def repair_file(log: Log, format: Format | None = None) -> tuple[bytes, list[Change], list[str]]:
     """The repaired file as UTF-8, the changes, and any warnings."""
     with opened(log) as source:
-        lines = list(source)
-    report, options = Report(), Options(format=format, steps=True)
-    scanner = Scanner(lines, name_of(log), report, exact=True)
+        content = b"".join(source)
+    report = Report()
+    content, changes = _repair_once(content, name_of(log), format, report)
+    # Joining the broken links of a tree can bring lines together that show a further problem.
+    further = changes
+    for _ in range(_PASSES):
+        if not further:
+            return content, changes, report.warnings
+        content, further = _repair_once(content, name_of(log), format, Report())
+        changes = [*changes, *further]
+    raise LogError(f"{name_of(log)}, {changes[-1].where}: the links between lines are too damaged to repair")
+
+
+def _repair_once(
+    content: bytes, name: str, format: Format | None, report: Report
+) -> tuple[bytes, list[Change]]:
+    lines, options = content.splitlines(keepends=True), Options(format=format, steps=True)
+    scanner = Scanner(lines, name, report, exact=True)
     changes: list[Change] = []
     added: dict[int, list[Any]] = {}
     gone: set[int] = set()
@@ -47,7 +64,7 @@ def repair_file(log: Log, format: Format | None = None) -> tuple[bytes, list[Cha
         old = lines[span.first - 1 : span.last]
         values = [] if id(span.value) in gone else [span.value]
         lines[span.first - 1 : span.last] = [_written(values, added.get(id(span.value), []), old, span)]
-    return b"".join(lines), changes, report.warnings
+    return b"".join(lines), changes
 
 
 def _written(kept: list[Any], added: list[Any], old: list[bytes], span: Span) -> bytes:
