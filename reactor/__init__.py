@@ -3,7 +3,6 @@
 from reactor.agent.agent import Agent, Model
 from reactor.agent.context import ModelRequest, RunContext
 from reactor.agent.hooks import after_model, after_tool, around_turn, before_model, before_tool
-from reactor.agent.marks import ModelStep, ToolUse, TrackedTurn
 from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.conversation import Conversation, Outcome
 from reactor.agent.pure.events import Approval, Summary
@@ -12,7 +11,8 @@ from reactor.agent.result import Result
 from reactor.agent.saved import Recording, Saved, load
 from reactor.agent.session import Session
 from reactor.agent.tools import Tool, tool
-from reactor.agent.track import Tracker, track
+from reactor.agent.tracking.marks import ModelStep, ToolUse, TrackedTurn
+from reactor.agent.tracking.tracker import Tracker, track
 from reactor.agent.turn import Turn
 from reactor.agent.updates import (
     ApprovalNeeded,

@@ -13,9 +13,9 @@ from reactor.agent.pure.calls import CUT_OFF, NEVER_STARTED, result_for
 from reactor.agent.pure.events import Stop
 from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult
 from reactor.agent.pure.turns import limit_reached
-from reactor.agent.rendezvous import Rendezvous, Visit
 from reactor.agent.result import Result, result_of
 from reactor.agent.session import Session
+from reactor.agent.tracking.rendezvous import Rendezvous, Visit
 from reactor.errors import Closed, EventDeclined, ModelError, ToolError, TurnError, describe, encodable
 from reactor.machine.five_rows import RESPONDING
 from reactor.machine.parts import Event

@@ -8,11 +8,11 @@ from typing import Any
 import anyio
 
 from reactor.agent.driver import Approver
-from reactor.agent.marks import TrackedTurn, current_turn
 from reactor.agent.pure.events import Approval, Stop
 from reactor.agent.pure.messages import Image, Message
-from reactor.agent.rendezvous import Rendezvous
 from reactor.agent.session import Session
+from reactor.agent.tracking.marks import TrackedTurn, current_turn
+from reactor.agent.tracking.rendezvous import Rendezvous
 from reactor.agent.updates import Update
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import TurnError, describe

@@ -1,0 +1,1 @@
+"""`track()`: the turn table around a loop that the host keeps."""
