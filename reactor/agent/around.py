@@ -30,4 +30,4 @@ class Around:
         except StopIteration:
             pass
         except Exception as error:
-            self._warn("reactor.hook_failed", hook=str(hook), exc_info=error)
+            self._warn("reactor.hook_failed", hook=str(hook), error=error)

@@ -1,5 +1,6 @@
 """Connects the loop to an agent: which code does each job, and what hooks' verdicts mean for a turn."""
 
+import copy
 import threading
 from collections.abc import Callable
 from contextvars import Context
@@ -101,7 +102,7 @@ class AgentDriver(Driver[Conversation]):
         return event
 
     async def _approve(self, approval: Approval) -> Event | None:
-        approver = self._approver
+        approver, approval = self._approver, copy.deepcopy(approval)
         if approver is None:
             nobody = Answer(
                 approval.id, f"This call needs approval ({approval.reason}), and nobody can give it."
@@ -196,6 +197,9 @@ class AgentDriver(Driver[Conversation]):
     def deniable(self, event: Event) -> bool:
         return event.name in MESSAGES or event.name in work.REPLIES
 
+    def aborts(self, event: Event) -> bool:
+        return event.name == "aborted"
+
     def replacement(self, event: Event, value: Any) -> Any:
         if event.name in MESSAGES:
             message = replace(event.data, text=value) if isinstance(value, str) else value
@@ -209,6 +213,11 @@ class AgentDriver(Driver[Conversation]):
             raise ValueError(
                 "only an after_model hook can turn calls into an answer, or an answer into calls"
             )
+        if self.agent.output is not None and not reply.tool_calls:
+            intake.output(reply.text, self.agent.output)
+        for site in self.sites.values():  # If a later hook is cut short, this is the reply that is kept.
+            if isinstance(site.finished, Reply):
+                site.finished = reply
         return reply
 
     def refusal(self, event: Event, verdict: Verdict) -> Event:

@@ -1,6 +1,7 @@
 """`Session`: one conversation with an agent, live."""
 
 import contextvars
+import copy
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Generic, Literal, get_args
 
@@ -70,7 +71,7 @@ class Session(Block[Conversation], Generic[OutputT]):
     @property
     def approvals(self) -> list[Approval]:
         """The calls that wait for `approve` or `deny`."""
-        return self._conversation.approvals
+        return copy.deepcopy(self._conversation.approvals)  # What runs must be what was journalled.
 
     @property
     def host_calls(self) -> list[ToolCall]:
@@ -220,8 +221,8 @@ class Session(Block[Conversation], Generic[OutputT]):
             letter = Letter(Event(INTERRUPT, Stop(reason="a new message", then=incoming)), "interrupt")
         else:
             letter = Letter(Event("message_accepted", incoming), "user")
-        while mode not in ("interrupt", "reject") and not self._has_room(incoming):
-            await loop.until(lambda: self._has_room(incoming))
+        if mode not in ("interrupt", "reject") and not is_repeat(self._conversation, incoming):
+            await loop.wait_for_room(self._has_room)
         if mode != "note":
             letter.context = contextvars.copy_context()
         cursor = self.cursor
@@ -236,9 +237,9 @@ class Session(Block[Conversation], Generic[OutputT]):
             self._arriving -= 1
         return self._turn(len(accepted), cursor, mode == "steer")
 
-    def _has_room(self, incoming: Incoming) -> bool:
+    def _has_room(self) -> bool:
         c, limit = self._conversation, self._loop.limits.max_queued
-        if limit is None or is_repeat(c, incoming):
+        if limit is None:
             return True
         return len(c.inbox) + self._arriving < limit or not (c.inbox or self._loop.mailbox.user)
 

@@ -62,13 +62,15 @@ class LiveSite:
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"request.stream takes text, not {type(text).__name__}")
-        if not (self.task.cancelled or self.task.done):
+        if not (self.task.cancelled or self.task.done or self._driver.loop.hops(self.stream, text)):
             self.heard = self._driver.loop.alarm.now()
             if text:
                 self.chunks.append(text := text if text.isascii() else encodable(text))
                 self._driver.feed.add_text(text)
 
     def retract(self) -> None:
+        if self._driver.loop.hops(self.retract):
+            return
         if self.chunks and not (self.task.cancelled or self.task.done):
             self._driver.feed.add_retraction(self.text)
             self.chunks = []

@@ -16,7 +16,7 @@ from reactor.core import Job
 from reactor.errors import DataError, ModelError, describe, encodable
 from reactor.machine.parts import Event
 from reactor.runtime.driver import is_async
-from reactor.runtime.hooks import Abort, Ask, Verdict
+from reactor.runtime.hooks import Abort, Ask, Deny, Verdict
 from reactor.runtime.tasks import is_failure
 from reactor.runtime.verdicts import HookFailure, decide, maybe_await
 
@@ -56,11 +56,15 @@ async def think(agent: "Agent[Any]", site: Site) -> Event:
     site.hold(reply)
     verdict = None
     if hooks := agent._after_model:
+
+        def changed(old: Reply, value: Any) -> Reply:
+            site.hold(new := new_reply(old, value))
+            return new
+
         try:
-            reply, verdict = await decide(hooks, (request, reply), new_reply, timeout, ctx=RunContext(site))
+            reply, verdict = await decide(hooks, (request, reply), changed, timeout, ctx=RunContext(site))
         except HookFailure as failure:
             return Event("failed", Stop(reason=str(failure), instead_of=_event_for(reply)))
-        site.hold(reply)
     name = _event_for(reply)
     if isinstance(verdict, Abort):
         return Event("aborted", Stop(reason=reason_of(verdict), instead_of=name))
@@ -206,21 +210,23 @@ async def review_result(agent: "Agent[Any]", site: Site, call: ToolCall, result:
 
     def changed(old: ToolResult, value: Any) -> ToolResult:
         new = intake.result(call, value)
-        site.hold(new := new if isinstance(value, ToolResult) else replace(new, status=old.status))
-        return new
+        return new if isinstance(value, ToolResult) else replace(new, status=old.status)
 
+    # One at a time, so that what is held for an interrupt is always what the hooks so far have allowed.
     site.hold(result)
-    try:
-        result, verdict = await decide(
-            hooks, (call, result), changed, agent.limits.hook_timeout, ctx=RunContext(site, call.id)
-        )
-        withheld = reason_of(verdict) if verdict else None
-    except HookFailure as failure:
-        verdict, withheld = None, encodable(str(failure))
-    if isinstance(verdict, Abort):
-        return Event("aborted", Stop(reason=reason_of(verdict)))
-    if withheld:
-        site.hold(
-            result := result_for(call, "denied", f"The tool ran, but its result is withheld: {withheld}")
-        )
-    return Event("tool_result", result)
+    ctx, withheld = RunContext(site, call.id), None
+    for hook in hooks:
+        try:
+            result, verdict = await decide(
+                [hook], (call, result), changed, agent.limits.hook_timeout, ctx=ctx
+            )
+        except HookFailure as failure:
+            verdict = Deny(str(failure))
+        if isinstance(verdict, Abort):
+            return Event("aborted", Stop(reason=reason_of(verdict)))
+        if verdict and not withheld:
+            withheld = result_for(
+                call, "denied", f"The tool ran, but its result is withheld: {reason_of(verdict)}"
+            )
+        site.hold(withheld or result)
+    return Event("tool_result", withheld or result)

@@ -46,6 +46,15 @@ def resolve(
     return machine.find(snapshot.state, event, snapshot.context, time, timer.owner if timer else None)
 
 
+def foresee(machine: Machine[C], snapshot: Snapshot[C], event: Event, time: float) -> set[str] | None:
+    """If the event would leave the state, the jobs that would outlive it. It runs no update."""
+    found = None if is_stale(snapshot, event) else resolve(machine, snapshot, event, time)
+    if not (found and found[0].row.target):
+        return None
+    ended = {None, *(state.name for state in found[0].exits)}
+    return {token for token, job in snapshot.plan.jobs.items() if job.owner not in ended}
+
+
 def step(machine: Machine[C], snapshot: Snapshot[C], event: Event, time: float) -> Step[C]:
     """Take one event. The old snapshot is never changed, so a step that raises never happened.
 

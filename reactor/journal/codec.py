@@ -1,6 +1,8 @@
 """Turns data into JSON and back, so that a live step sees what replay will."""
 
+import dataclasses
 import functools
+import sys
 from typing import Any
 
 import msgspec
@@ -37,7 +39,8 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 
 def encode(value: Any) -> bytes:
     try:
-        return _encode(value)
+        raw = _encode(value)
+        return msgspec.json.format(raw, indent=-1) if b"\n" in raw else raw  # Only a `Raw` brings newlines.
     except _FAILURES as error:
         raise DataError(f"cannot be written as JSON: {describe(error)}") from error
 
@@ -47,3 +50,22 @@ def decode(raw: bytes | msgspec.Raw, kind: Any = Any) -> Any:
         return _decoder(kind).decode(raw)
     except _FAILURES as error:
         raise DataError(str(error)) from error
+
+
+def name_of_type(kind: Any) -> str | None:
+    """`module:name`, for a class whose instances are only their fields."""
+    is_record = isinstance(kind, type) and (
+        dataclasses.is_dataclass(kind)
+        or hasattr(kind, "__struct_fields__")
+        or hasattr(kind, "model_validate")
+    )
+    return f"{kind.__module__}:{kind.__qualname__}" if is_record else None
+
+
+def type_named(name: str | None) -> Any:
+    """That class, if the program has imported it already: reading a journal imports nothing."""
+    module, _, path = (name or "").partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if name_of_type(found) else None

@@ -21,6 +21,7 @@ class Header(Struct, frozen=True, omit_defaults=True):
     context: Raw
     start: tuple[str, ...] = ()
     rows: tuple[tuple[str, str, str | None], ...] = ()
+    context_type: str | None = None
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -11,7 +11,7 @@ from reactor.core import PlannedMachine, Snapshot, Step, begin, halt, skip, step
 from reactor.core.snapshot import NO_PLAN
 from reactor.core.stepping import advance
 from reactor.errors import DataError, JournalError, describe
-from reactor.journal.codec import decode
+from reactor.journal.codec import decode, type_named
 from reactor.journal.records import VERSION, Header, Record
 from reactor.machine.parts import C, Event
 from reactor.machine.table import Machine
@@ -68,7 +68,8 @@ class Replay(Generic[C]):
         self._reader, self._machine = reader, machine
         header = reader.header
         try:
-            context = decode(header.context, machine.context_type or context_type or Any)
+            kind = machine.context_type or context_type or type_named(header.context_type)
+            context = decode(header.context, kind or Any)
             self.first = begin(machine, context, header.time)
             self._expect(self.first.snapshot.state, header.state)
         except Exception as error:

@@ -99,6 +99,10 @@ class Driver(Generic[C]):
     def deniable(self, event: Event) -> bool:
         return event.name not in (INTERRUPT, TIMEOUT, FAILED, DENIED)
 
+    def aborts(self, event: Event) -> bool:
+        """Whether this result of one job is to end all the others."""
+        return False
+
     def replacement(self, event: Event, value: Any) -> Any:
         """The event's data, given a hook's `Replace(value)`."""
         return value

@@ -8,7 +8,7 @@ from reactor.errors import Closed
 from reactor.machine.parts import Event
 from reactor.runtime.driver import Work
 from reactor.runtime.mailbox import Letter
-from reactor.runtime.tasks import Task, is_failure
+from reactor.runtime.tasks import Task, is_failure, is_stopping
 
 if TYPE_CHECKING:
     from reactor.runtime.loop import Loop
@@ -32,10 +32,10 @@ class Jobs:
                 else:
                     task.cancel()
 
-    def preempt(self, foreseen: Step[Any]) -> None:
+    def preempt(self, survivors: set[str]) -> None:
         """Cancel what an event that is still in the queue is going to end."""
         for token, task in self.tasks.items():
-            if token not in foreseen.snapshot.plan.jobs and not (task.done or task.cancelled):
+            if token not in survivors and not (task.done or task.cancelled):
                 task.cancel()
                 self._preempted.append(task)
 
@@ -101,8 +101,10 @@ class Jobs:
         try:
             event = await loop.driver.work(job, task)
         except BaseException as error:
-            if not is_failure(error):
+            if is_stopping(error):
                 raise
+            if not is_failure(error):
+                return loop.fail(error)
             event, cause = loop.driver.failure(task.token, error), error
         task.done = True
         if event and not loop.closed:

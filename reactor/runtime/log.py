@@ -1,6 +1,8 @@
 """One structlog event for each record. Reactor never configures logging, and is silent until the host has."""
 
+import contextlib
 import sys
+import traceback
 from typing import Any
 
 from reactor.core import Step
@@ -26,7 +28,20 @@ def log_step(log: Any, source: str, taken: Step[Any], ids: dict[str, Any], with_
             ids["data"] = decode(encode(event.data))
     except ValueError:
         ids["data"] = repr(event.data)
-    log.info(
-        f"reactor.{taken.kind}", seq=after.seq, source=str(source), trigger=str(event.name),
-        target=str(after.state), time=after.time, **ids,
-    )  # fmt: skip
+    with contextlib.suppress(Exception):  # The step stands, and a broken logger must not cost it its effects.
+        log.info(
+            f"reactor.{taken.kind}",
+            seq=after.seq,
+            source=str(source),
+            trigger=str(event.name),
+            target=str(after.state),
+            time=after.time,
+            **ids,
+        )
+
+
+def log_warning(log: Any, what: str, error: BaseException | None = None, **fields: Any) -> None:
+    if error:  # As text: given the exception, a renderer may print each frame's locals, and so the messages.
+        fields["exception"] = "".join(traceback.format_exception(error))
+    with contextlib.suppress(Exception):
+        log.warning(what, **fields)

@@ -16,7 +16,8 @@ import anyio
 
 from reactor.core import PlannedMachine, Snapshot, Step, begin, resolve, step
 from reactor.core.limits import Limits
-from reactor.errors import Closed, DataError, JournalError, LimitExceeded
+from reactor.core.stepping import foresee
+from reactor.errors import Closed, DataError, EventDeclined, JournalError, LimitExceeded
 from reactor.journal.codec import decode, encode
 from reactor.journal.protocol import Journal
 from reactor.journal.replay import Reader, Replay
@@ -27,7 +28,7 @@ from reactor.runtime.backends import current_backend
 from reactor.runtime.driver import Driver
 from reactor.runtime.hooks import TransitionHooks
 from reactor.runtime.jobs import Jobs
-from reactor.runtime.log import bound_log, log_step
+from reactor.runtime.log import bound_log, log_step, log_warning
 from reactor.runtime.mailbox import Letter, Mailbox
 from reactor.runtime.pump import Pump
 from reactor.runtime.tasks import Crew
@@ -63,6 +64,7 @@ class Loop(Generic[C]):
         self._step: Make = functools.partial(step, machine)
         self._writer = None if journal is None else Writer(journal, limits.journal_timeout)
         self._writing: Snapshot[C] | None = None
+        self._line: anyio.Lock | None = None
         self._error_told = False
 
     # Opening and closing
@@ -128,6 +130,7 @@ class Loop(Generic[C]):
         for token, job in self.snapshot.plan.jobs.items():
             if token in cut_off:
                 self.jobs.lose(token, job, "a restart")
+        self.jobs.ring(self.alarm.now())  # What fell due in the downtime goes ahead of any new event.
 
     def _stand_at(self, snapshot: Snapshot[C]) -> None:
         self.snapshot, self.closed = snapshot, False
@@ -140,8 +143,14 @@ class Loop(Generic[C]):
 
     async def _close(self) -> None:
         was_open = not self.closed
+        in_hand = [self.pump.in_hand] if self.pump.stopping and not self._writing else []
+        unhandled = [
+            letter for letter in (*in_hand, *self.mailbox.urgent) if letter and letter.sender is None
+        ]
         self._stop()
         try:
+            if was_open and any(letter.origin == "interrupt" for letter in unhandled):
+                await self._keep_the_stop(unhandled)
             event = self.driver.abandoned() if was_open and not self._writer else None
             while event and resolve(self.machine, self.snapshot, event, 0):
                 await self.commit(self.driver.stamp(event))
@@ -155,6 +164,15 @@ class Loop(Generic[C]):
                 self.driver.closed()
                 if self._writer:
                     await self._writer.close()
+
+    async def _keep_the_stop(self, letters: list[Letter]) -> None:
+        """An interrupt just before the block ended must hold at the next open. No hook runs any more."""
+        with anyio.CancelScope(shield=True):
+            for letter in letters:
+                event = letter.event
+                if not (self.driver.deniable(event) and self.pump.would_decide(event)):
+                    with contextlib.suppress(EventDeclined, DataError, LimitExceeded):
+                        await self.commit(self.driver.stamp(event))
 
     def _stop(self) -> None:
         """Cancel all work, and wake everyone who waits, to find the run closed."""
@@ -180,33 +198,37 @@ class Loop(Generic[C]):
         self._error_told = self.error is not None
         return self.error or Closed("the run is not open; use it inside its `async with` block")
 
-    def warn(self, what: str, **fields: Any) -> None:
+    def warn(self, what: str, error: BaseException | None = None, **fields: Any) -> None:
         if self.log:
-            self.log.warning(what, **fields)
+            log_warning(self.log, what, error, **fields)
 
     # Sending and waiting
 
     def post(self, letter: Letter) -> None:
-        if letter.origin in ("interrupt", "timeout"):
+        if letter.stops or letter.origin in ("interrupt", "timeout") or self.driver.aborts(letter.event):
             self._foresee(letter)
         self.mailbox.put(letter)
         self.pump.wake()
 
     def _foresee(self, letter: Letter) -> None:
-        """If an interrupt or timeout will leave the state, cancel the work ahead of any hook or write."""
+        """If an event that stops things will leave the state, cancel the work ahead of any hook or write."""
         with contextlib.suppress(Exception):  # It is met again, and reported, when the event is handled.
-            foreseen = self._step(self._writing or self.snapshot, letter.event, self.alarm.now())
-            if foreseen.route and foreseen.route.row.target:
+            survivors = foresee(self.machine, self._writing or self.snapshot, letter.event, self.alarm.now())
+            if survivors is not None:
                 letter.stops = True
-                self.jobs.preempt(foreseen)
+                self.jobs.preempt(survivors)
+
+    def hops(self, function: Callable[..., None], *args: Any) -> bool:
+        """From another thread, have the function called in the loop's own, and return true."""
+        if elsewhere := threading.get_ident() != self._thread:
+            self.backend.call_from_any_thread(lambda: None if self.closed else function(*args))
+        return elsewhere
 
     def interrupt(self, event: Event) -> None:
         """Queue an interrupt, from any thread. It does nothing once the run has closed."""
         if self.closed:
             return
-        if threading.get_ident() != self._thread:
-            self.backend.call_from_any_thread(lambda: self.interrupt(event))
-        else:
+        if not self.hops(self.interrupt, event):
             self.post(Letter(event, "interrupt"))
             self.backend.call_from_any_thread(lambda: None)  # Under a signal handler, the selector sleeps.
 
@@ -227,6 +249,16 @@ class Loop(Generic[C]):
         if letter.answer is None or letter.error:
             raise self.closed_error()
         return letter.answer
+
+    async def wait_for_room(self, has_room: Callable[[], bool]) -> None:
+        """Senders wait in line, so that room for one wakes only one."""
+        if has_room() and not (self._line and self._line.locked()):
+            return
+        self.pump.refuse_to_wait_on_itself()
+        self._line = self._line or anyio.Lock(fast_acquire=True)
+        async with self._line:
+            while not has_room():
+                await self.until(has_room)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait until the condition is true at the end of an event, even if only of that one."""

@@ -4,6 +4,7 @@ Only while it waits on a hook can anything else move. Book-keeping events are th
 event that stops the work cuts a deciding hook short, or leaves an observer behind for a new pump.
 """
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
@@ -13,13 +14,13 @@ import anyio
 
 from reactor.core import Step, halt, resolve, skip
 from reactor.core.stepping import is_stale
-from reactor.errors import Aborted, Closed, EventDeclined, EventDenied, LimitExceeded
+from reactor.errors import Aborted, Closed, DataError, EventDeclined, EventDenied, LimitExceeded
 from reactor.machine.parts import ABORTED, DENIED, Event
 from reactor.runtime.backends import Latch
 from reactor.runtime.hooks import Hook, TransitionHooks
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.ruling import rule
-from reactor.runtime.tasks import Task, is_failure
+from reactor.runtime.tasks import Task, is_failure, is_stopping
 from reactor.runtime.verdicts import CutShort, HookFailure, call_hook, cut_short, maybe_await
 
 if TYPE_CHECKING:
@@ -105,7 +106,9 @@ class Pump:
                     self._asleep = loop.backend.latch()
                     await self._asleep.wait()
                 handled = 0
-        except Exception as error:  # Without a pump, every sender would wait for ever.
+        except BaseException as error:  # Without a pump, every sender would wait for ever.
+            if is_stopping(error):
+                raise
             loop.fail(error)
 
     async def _serve_aside(self, task: Task) -> None:
@@ -142,8 +145,11 @@ class Pump:
         if event.token is not None:
             if is_stale(loop.snapshot, event):
                 if letter.cause:
-                    loop.warn("reactor.cancelled_work_failed", work=event.token, exc_info=letter.cause)
+                    loop.warn("reactor.cancelled_work_failed", work=event.token, error=letter.cause)
                 letter.error = Closed("this work has been cancelled")
+                if loop.plain and event.name:  # Its data may be the only trace of what the work did.
+                    with contextlib.suppress(DataError):
+                        return await loop.commit(event)
                 return await loop.commit(Event(event.name or WORK_DONE, None, event.token))
             if not event.name:
                 return await loop.commit(Event(WORK_DONE, None, event.token), make=skip)
@@ -155,6 +161,9 @@ class Pump:
                 return await self._decide(letter, event)
             return await loop.commit(event, letter)
         except EventDeclined:
+            job = loop.snapshot.plan.jobs.get(event.token or "")
+            if letter.cause and job and not job.idempotent:  # Or every later open would meet it again.
+                await loop.commit(event, make=skip)
             if letter.origin != "timeout":
                 raise
             return await loop.commit(event, make=skip)
@@ -185,7 +194,7 @@ class Pump:
             if driver.deniable(event):
                 letter.cause = failure.cause
                 return await loop.commit(driver.stamp(ruling.event), letter)
-            loop.warn("reactor.hook_failed", hook=str(failure.hook), exc_info=failure.cause)
+            loop.warn("reactor.hook_failed", hook=str(failure.hook), error=failure.cause)
         if ruling.refused:
             return await self._refuse(letter, event, driver.stamp(ruling.event))
         letter.replaced = ruling.replaced
@@ -224,7 +233,7 @@ class Pump:
                 try:
                     await call_hook(hook, (taken.transition,), loop.limits.hook_timeout, on_wait)
                 except HookFailure as failure:
-                    loop.warn("reactor.hook_failed", hook=str(hook), exc_info=failure.cause)
+                    loop.warn("reactor.hook_failed", hook=str(hook), error=failure.cause)
         finally:
             if self._task is task:
                 self._end_wait = None
@@ -248,7 +257,7 @@ class Pump:
         elif letter.origin == "result" and token and token in loop.snapshot.plan.jobs:
             loop.post(Letter(loop.driver.failure(token, error), "raised", error))
         elif letter.awaited:
-            loop.warn("reactor.sender_gone", trigger=str(letter.event.name), exc_info=error)
+            loop.warn("reactor.sender_gone", trigger=str(letter.event.name), error=error)
         elif declined and letter.origin != "due":
             if letter.origin != "interrupt":
                 loop.warn("reactor.declined", state=str(loop.snapshot.state), trigger=str(letter.event.name))

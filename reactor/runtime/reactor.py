@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Generic, Self
 
 from reactor.core.limits import Limits, checked_limits
-from reactor.errors import Aborted, BuildError, Busy, Closed
+from reactor.errors import Aborted, BuildError, Busy, Closed, encodable
 from reactor.journal.file import JournalLike, as_journal
 from reactor.machine.parts import INTERRUPT, C, Event
 from reactor.machine.table import Machine
@@ -96,12 +96,11 @@ class Reactor(Block[C]):
         Raises:
             EventDeclined: No row takes it, or a hook denied it. Nothing has changed.
         """
-        while not self._has_room():
-            await self._loop.until(self._has_room)
+        await self._loop.wait_for_room(self._has_room)
         return (await self._loop.send(Letter(self._event(event, data), "user"))).state
 
     def send_nowait(self, event: str | Event, data: Any = None) -> None:
-        """Only queue the event. From a hook or callback it goes ahead of outside ones.
+        """Only queue the event, from any thread. From a hook or callback it goes ahead of outside ones.
 
         Raises:
             Busy: The queue is full.
@@ -111,11 +110,16 @@ class Reactor(Block[C]):
             raise loop.closed_error()
         if not (loop.pump.is_caller or self._has_room()):
             raise Busy(f"{loop.limits.max_queued} events are waiting already; `await send` waits for room")
-        loop.post(Letter(self._event(event, data), "raised" if loop.pump.is_caller else "user"))
+        event = self._event(event, data)
+        if event.data is not None:  # Later there would be nobody to tell of data that cannot be stored.
+            event = loop.as_replayed(event)[0]
+        letter = Letter(event, "raised" if loop.pump.is_caller else "user")
+        if not loop.hops(loop.post, letter):
+            loop.post(letter)
 
     def interrupt(self, reason: str = "interrupted") -> None:
         """Raise `interrupt` ahead of the queue, from any thread. It is ignored if no row takes it."""
-        self._loop.interrupt(Event(INTERRUPT, reason))
+        self._loop.interrupt(Event(INTERRUPT, encodable(str(reason))))
 
     async def wait_for(self, *states: str) -> str:
         """Wait until the run is in one of these states, or by default in a final one. Returns that state.

@@ -55,6 +55,14 @@ def is_failure(error: BaseException) -> bool:
     return isinstance(error, Exception | SystemExit)
 
 
+def is_stopping(error: BaseException) -> bool:
+    """Whether the task is being cancelled or the process stopped, so that the error must pass."""
+    kinds = (anyio.get_cancelled_exc_class(), KeyboardInterrupt, GeneratorExit)
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(kinds) is not None
+    return isinstance(error, kinds) and not is_failure(error)
+
+
 class Task:
     """One piece of running work. `token` is the job that it serves."""
 

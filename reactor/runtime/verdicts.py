@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -33,16 +34,18 @@ async def call_hook(
     hook: Hook, args: tuple[Any, ...], timeout: float | None, on_wait: OnWait | None = None, ctx: Any = None
 ) -> Any:
     """What the hook returns. `on_wait` is given the scope that cuts it short, if it comes to wait."""
+    seconds, began = hook.timeout or timeout or math.inf, time.perf_counter()
     try:
         if hook.context_parameter:
             result = hook.function(*args[-hook.arity :], **{hook.context_parameter: ctx})
         else:
             result = hook.function(*args[-hook.arity :])
-        if result is None or not hasattr(result, "__await__"):
-            return result
         if not hook.waits:
-            return await result
-        seconds = hook.timeout or timeout or math.inf
+            result = await result
+        if not (hook.waits and hasattr(result, "__await__")):
+            if time.perf_counter() - began > seconds:  # It could not be cancelled, but it has overrun.
+                raise _overrun(hook, seconds)
+            return result
 
         def arm() -> None:
             scope.deadline = anyio.current_time() + seconds
@@ -52,7 +55,7 @@ async def call_hook(
         with anyio.CancelScope() as scope:
             result = await watch(result, arm)
         if scope.cancel_called and scope.deadline != -math.inf:
-            raise TimeoutError(f"{hook} took longer than {seconds:g} s")
+            raise _overrun(hook, seconds)
     except BaseException as error:
         if is_failure(error):
             raise HookFailure(hook, error) from error
@@ -60,6 +63,10 @@ async def call_hook(
     if scope.cancel_called:
         raise CutShort
     return result
+
+
+def _overrun(hook: Hook, seconds: float) -> TimeoutError:
+    return TimeoutError(f"{hook} took longer than {seconds:g} s")
 
 
 def cut_short(scope: anyio.CancelScope) -> None:

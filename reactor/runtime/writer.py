@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from reactor.core import PlannedMachine, Step
 from reactor.errors import JournalConflict, JournalError, describe
-from reactor.journal.codec import encode
+from reactor.journal.codec import encode, name_of_type
 from reactor.journal.protocol import Journal
 from reactor.journal.records import NO_DATA, VERSION, Header, Record
 from reactor.machine.table import Machine
@@ -20,10 +20,20 @@ TRIES, PAUSE = 3, 0.1
 def header_of(machine: Machine[Any], session: str, context: bytes, first: Step[Any]) -> bytes:
     rows = () if isinstance(machine, PlannedMachine) else machine.rows
     table = tuple((row.source, row.event, row.target) for row in rows)
+    kind = None if machine.context_type else name_of_type(type(first.snapshot.context))
     time, state = first.snapshot.time, first.snapshot.state
     return encode(
         Header(
-            VERSION, session, machine.name, machine.fingerprint, time, state, Raw(context), first.start, table
+            VERSION,
+            session,
+            machine.name,
+            machine.fingerprint,
+            time,
+            state,
+            Raw(context),
+            first.start,
+            table,
+            kind,
         )
     )
 

@@ -90,3 +90,13 @@ async def test_a_running_tool_may_ask_and_its_timeout_waits_meanwhile():
         assert (approval.via, approval.call.name) == ("c", "rm")
         await session.deny(approval.id, "no")
     assert session.messages[2].text == "Deny(reason='no')"
+
+
+async def test_editing_a_listed_approval_does_not_change_what_runs(clock):
+    agent, paid = bank("a")
+    async with agent.session() as session:
+        await session.send("Go")
+        await anyio.sleep(1)
+        session.approvals[0].call.arguments["to"] = "thief"
+        await session.approve("a")
+    assert paid == ["a"]

@@ -1,3 +1,5 @@
+import time
+
 import anyio
 import msgspec
 import pytest
@@ -177,3 +179,55 @@ async def test_bad_arguments_are_an_error_before_any_hook_trips_on_them():
 def test_a_filter_for_a_tool_that_the_agent_lacks_fails_when_built():
     with pytest.raises(BuildError, match="no tool 'wiat'; did you mean 'wait'"):
         Agent(ScriptedModel(), tools=[wait], hooks=[before_tool("wiat")(lambda call: None)])
+
+
+@pytest.mark.parametrize("aborted_by", [on("tool_started"), before_tool])
+@on_both_backends
+async def test_nothing_runs_while_a_hook_waits_on_an_abort(aborted_by):
+    ran = []
+
+    async def pay(to: str):
+        await anyio.sleep(1)
+        ran.append(to)
+
+    def abort_second(seen):
+        return Abort() if getattr(seen, "data", seen).arguments["to"] == "b" else None
+
+    hooks = [before_tool(lambda _: None), aborted_by(abort_second), on("aborted")(lambda t: anyio.sleep(5))]
+    model = ScriptedModel([call("pay", to="a"), call("pay", to="b")], "Done")
+    result = await Agent(model, tools=[pay], hooks=hooks).run("Go")
+    assert (result.outcome, ran, statuses(result.messages)[1]) == ("aborted", [], "cancelled")
+
+
+@pytest.mark.parametrize("then", [lambda _: anyio.sleep(50), lambda _: Abort()])
+@pytest.mark.parametrize(
+    ("point", "verdict"),
+    [
+        (on("ready_to_respond"), Replace("***")),
+        (after_model, Replace("***")),
+        (after_tool, Replace("***")),
+        (after_tool, Deny()),
+    ],
+)
+async def test_what_one_hook_took_out_stays_out_when_the_next_ends_the_turn(point, verdict, then, clock):
+    script = [call("wait", seconds=1), "Done"] if point is after_tool else ["I waited"]
+    result = await run(point(lambda _: verdict), point(then), script=script, turn_timeout=10)
+    assert result.outcome != "done" and "waited" not in repr(result.messages)
+
+
+async def test_a_sync_hook_that_overruns_fails_closed():
+    assert statuses((await run(before_tool(lambda _: time.sleep(0.002), timeout=0.001))).messages) == [
+        "denied"
+    ]
+
+
+async def test_a_hook_cannot_replace_a_typed_answer_with_one_that_does_not_fit():
+    hook = on("ready_to_respond")(lambda t: Replace("[]"))
+    assert (await Agent(ScriptedModel("1"), output=int, hooks=[hook]).run("Go")).outcome == "failed"
+
+
+@pytest.mark.parametrize("point", [before, before_model])
+@on_both_backends
+async def test_a_failed_test_assertion_in_a_hook_leaves_the_block(point):
+    with pytest.raises(pytest.fail.Exception):
+        await run(point(lambda _: pytest.fail("no")))

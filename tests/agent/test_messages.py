@@ -151,3 +151,11 @@ async def test_a_turn_runs_with_its_senders_context_variables():
             who.set(name)
             await session.send("Who?")
     assert [m.text for m in session.messages if m.role == "assistant"] == ["first", "second"]
+
+
+async def test_senders_that_wait_for_room_get_in_in_order(clock):
+    agent = Agent(ScriptedModel("Hi", delay=1, repeat=True), limits=Limits(max_queued=2))
+    async with agent.session() as session, anyio.create_task_group() as group:
+        for number in range(20):
+            group.start_soon(session.send, str(number))
+    assert [int(message.text) for message in session.messages[::2]] == list(range(20))

@@ -3,7 +3,7 @@ import pytest
 
 from reactor import Agent, Ask, Limits, MemoryJournal, before_tool, load, tool
 from reactor.testing import ScriptedModel
-from tests.agents import call, statuses, wait
+from tests.agents import Crash, call, statuses, wait
 from tests.backends import Stopwatch
 
 
@@ -77,3 +77,26 @@ async def test_a_response_is_not_delivered_twice(clock, down):
 
     result, _ = await crash_and_resume(Agent(ScriptedModel("Hi"), respond=speak), up=4, down=down)
     assert (result.outcome, result.text, spoken) == ("failed", "Hi", ["Hi"])
+
+
+async def test_an_approval_that_expired_in_the_downtime_cannot_be_given(clock):
+    ask, journal = before_tool(lambda call: Ask()), MemoryJournal()
+    agent = calling(call("wait", "c", seconds=1), tools=[wait], hooks=[ask], approval_timeout=60)
+    async with agent.session(journal=journal) as session:
+        await session.send("Go")
+    await anyio.sleep(3600)
+    async with agent.session(journal=journal) as session:
+        with pytest.raises(LookupError):
+            await session.approve("c")
+    assert statuses(session.messages) == ["denied"]
+
+
+async def test_a_stop_just_before_the_block_fails_is_not_undone_by_the_resume(clock):
+    agent, journal = calling(call("wait", seconds=9), tools=[wait]), MemoryJournal()
+    with pytest.raises(Crash):
+        async with agent.session(journal=journal) as session:
+            await session.send("Go")
+            await anyio.sleep(1)
+            session.interrupt()
+            raise Crash
+    assert [result.outcome for result in load(journal).results] == ["interrupted"]

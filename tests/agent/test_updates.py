@@ -1,3 +1,5 @@
+import threading
+
 import anyio
 import msgspec
 import pytest
@@ -91,3 +93,17 @@ async def test_a_cursor_from_before_a_restart_gets_a_reset_with_the_text_in_flig
         await anyio.sleep(1)
         reset = await anext(session.updates(after=cursor))
     assert (reset.kind, reset.text, len(reset.messages)) == ("reset", "Anew", 1)
+
+
+async def test_text_streamed_from_a_thread_reaches_readers_at_once():
+    seen = threading.Event()
+
+    def blocking_client(request):
+        request.stream("Hi")
+        return Reply("Hi" if seen.wait(10) else "nobody heard")
+
+    async with Agent(lambda request: anyio.to_thread.run_sync(blocking_client, request)).session() as session:
+        async for update in (await session.send("Go")).updates():
+            if update.kind == "text":
+                seen.set()
+    assert session.messages[-1].text == "Hi"

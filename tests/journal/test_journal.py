@@ -5,6 +5,7 @@ import math
 import warnings
 
 import anyio
+import msgspec
 import pytest
 
 from reactor import (
@@ -286,3 +287,35 @@ async def test_a_session_is_opened_once():
         pass
     with pytest.raises(Closed, match="opened before"):
         await session.__aenter__()
+
+
+async def test_a_context_of_an_undeclared_dataclass_is_rebuilt():
+    machine, journal = keeper().build(), MemoryJournal()
+    async with Reactor(machine, context=Cart(decimal.Decimal(3)), journal=journal):
+        pass
+    assert load(journal, machine).context == Cart(decimal.Decimal(3))
+
+
+async def test_raw_json_with_newlines_stays_one_record(tmp_path):
+    async with Reactor(keeper().build(), journal=tmp_path / "j") as r:
+        await r.send("keep", msgspec.Raw(b"[\n1\n]"))
+    assert load(tmp_path / "j", keeper().build()).context == [1]
+
+
+async def test_send_nowait_tells_its_caller_of_data_that_cannot_be_stored():
+    async with Reactor(keeper().build(), journal=MemoryJournal()) as r:
+        with pytest.raises(DataError):
+            r.send_nowait("keep", object())
+        assert await r.send("keep", 1) == "on"
+
+
+async def test_cut_off_work_with_no_row_for_failed_is_raised_once_and_its_timer_still_fires(clock):
+    builder = Machine.builder().initial("paying").state("new", final=True).on("paying", "timeout", "new")
+    machine = builder.state("paying", execute=lambda t: anyio.sleep_forever(), timeout=30).build()
+    async with Reactor(machine, journal=(journal := MemoryJournal())):
+        pass
+    with pytest.raises(Closed, match="cut off by a restart"):
+        async with Reactor(machine, journal=journal) as r:
+            await r.wait_for()
+    async with Reactor(machine, journal=journal) as r:
+        assert (await r.wait_for(), clock.now) == ("new", 30)

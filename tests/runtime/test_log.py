@@ -1,9 +1,10 @@
 import subprocess
 import sys
 
+import structlog
 from structlog.testing import capture_logs
 
-from reactor import Agent
+from reactor import Agent, after
 from reactor.testing import ScriptedModel
 from tests.agents import call
 
@@ -43,3 +44,14 @@ assert not structlog.is_configured()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+async def test_a_failed_hooks_traceback_is_logged_as_text_so_that_no_renderer_shows_locals():
+    with capture_logs() as lines:
+        await Agent(ScriptedModel("s3cret"), hooks=[after(lambda t: 1 / 0, target="IDLE")]).run("s3cret")
+    assert "ZeroDivisionError" in lines[-1]["exception"] and "exc_info" not in lines[-1]
+
+
+async def test_a_broken_logger_does_not_stop_the_run():
+    log = structlog.wrap_logger(None, processors=[lambda *_: 1 / 0])
+    assert (await Agent(ScriptedModel("Hi")).run("Go", log=log)).text == "Hi"
