@@ -37,27 +37,26 @@ class FileJournal:
         self._count = self._size = 0
         self._last = b""
         self._mend: bytes | None = None
+        self._bookmark = 0, 0, b""  # A record's number, offset and bytes, so that later reads begin there.
 
     def __str__(self) -> str:
         return str(self.path)
 
-    async def open(self) -> Sequence[bytes]:
+    async def open(self, start: int = 0) -> Sequence[bytes]:
         with contextlib.ExitStack() as undo:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 file = undo.enter_context(io.FileIO(self.path, "a+", opener=private))
                 if not try_lock(file.fileno()) or is_claimed(self.path):
                     raise JournalConflict(f"{self}: another writer has this journal open")
-                file.seek(0)
-                content = file.readall()
+                lines, self._count, self._size, self._last = self._scan(file, start)
+                file.seek(max(self._size - 1, 0))
+                unended = self._count and file.read(1) != b"\n"
             except OSError as error:
                 raise JournalError(f"{self}: {error.strerror}") from error
-            lines, self._size = split_lines(content, str(self))
             undo.pop_all()
-        written = [line for line in lines if line.strip()]
-        self._file, self._count, self._last = file, len(written), written[-1] if written else b""
         # The end is mended only at the first append, so a file that fails to replay is left alone.
-        self._mend = b"\n" if written and content[self._size - 1 : self._size] != b"\n" else b""
+        self._file, self._mend = file, b"\n" if unended else b""
         return lines
 
     async def append(self, seq: int, record: bytes) -> None:
@@ -71,14 +70,38 @@ class FileJournal:
             self._file.close()
             self._file = None
 
-    async def read(self) -> Sequence[bytes]:
-        return read_lines(self.path) if self.path.exists() else []
+    async def read(self, start: int = 0) -> Sequence[bytes]:
+        try:
+            with io.FileIO(self.path) as file:
+                return self._scan(file, start)[0]
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise JournalError(f"{self}: {error.strerror}") from error
 
     def child(self, key: str) -> "FileJournal":
         return FileJournal(self._child_path(key), fsync=self._fsync)
 
     def _child_path(self, key: str) -> Path:
         return Path(f"{self.path}.children") / f"{digest(key)}.jsonl"
+
+    def _scan(self, file: io.FileIO, start: int) -> tuple[list[bytes], int, int, bytes]:
+        """The lines from record `start` on; and the whole file's count of records, size and last record."""
+        skipped, offset, marked = self._bookmark
+        file.seek(offset)
+        if skipped > start or file.read(len(marked)) != marked:
+            skipped = offset = 0
+        file.seek(offset)
+        content = file.readall()
+        lines, size = split_lines(content, str(self), skipped)
+        records = [line for line in lines if line.strip()]
+        # From the top, blank lines are kept, so that an error names the right line.
+        if start and (lines := records[start - skipped :]):
+            at = size
+            for record in reversed(lines):
+                at = content.rindex(record, 0, at)
+            self._bookmark = start, offset + at, lines[0]
+        return lines, skipped + len(records), offset + size, records[-1] if records else b""
 
     def _write(self, seq: int, record: bytes) -> None:
         if self._file is None:
@@ -140,7 +163,7 @@ def read_lines(path: str | os.PathLike[str]) -> list[bytes]:
         raise JournalError(f"{os.fspath(path)}: {error.strerror}") from error
 
 
-def split_lines(content: bytes, name: str) -> tuple[list[bytes], int]:
+def split_lines(content: bytes, name: str, skipped: int = 0) -> tuple[list[bytes], int]:
     """A journal's lines without a torn last one, and how many bytes of the file they take."""
     lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
     if not lines or content.endswith((b"\n", b"\r")):
@@ -148,9 +171,11 @@ def split_lines(content: bytes, name: str) -> tuple[list[bytes], int]:
     last = lines.pop()
     first = next((line for line in (*lines, last) if line.strip()), b"")
     # Only a journal can be torn. Any other file must reach replay whole, to be refused there.
-    if _is_json(last) or not last.strip() or not HEADER_PREFIX.startswith(first[: len(HEADER_PREFIX)]):
+    is_journal = skipped or HEADER_PREFIX.startswith(first[: len(HEADER_PREFIX)])
+    if _is_json(last) or not last.strip() or not is_journal:
         return [*lines, last], len(content)
-    warnings.warn(f"{name}, line {len(lines) + 1}: dropped a torn last line", ReactorWarning, stacklevel=2)
+    number = skipped + len(lines) + 1
+    warnings.warn(f"{name}, line {number}: dropped a torn last line", ReactorWarning, stacklevel=2)
     return lines, len(content) - len(last)
 
 

@@ -96,12 +96,12 @@ class _SharingJournal(FileJournal):
         self._parked = self._marked = False
         self._length = 0  # Of the file, when it was parked.
 
-    async def open(self) -> Sequence[bytes]:
+    async def open(self, start: int = 0) -> Sequence[bytes]:
         try:
             self._store._make_room()
         except OSError as error:
             raise JournalError(f"{self}: {error.strerror}") from error
-        lines = await super().open()
+        lines = await super().open(start)
         self._store._with_file[self], self._marked = None, False
         if self._id is not None:
             self._store._writers[self._id] = self

@@ -16,11 +16,11 @@ class MemoryJournal:
     def __str__(self) -> str:
         return "<memory>"
 
-    async def open(self) -> Sequence[bytes]:
+    async def open(self, start: int = 0) -> Sequence[bytes]:
         if self._held:
             raise JournalConflict(f"{self}: another writer has this journal open")
         self._held = True
-        return await self.read()
+        return await self.read(start)
 
     async def append(self, seq: int, record: bytes) -> None:
         if seq == len(self.records):
@@ -31,8 +31,8 @@ class MemoryJournal:
     async def close(self) -> None:
         self._held = False
 
-    async def read(self) -> Sequence[bytes]:
-        return list(self.records)
+    async def read(self, start: int = 0) -> Sequence[bytes]:
+        return self.records[start:]
 
     def child(self, key: str) -> "MemoryJournal":
         return self.children.setdefault(key, MemoryJournal())

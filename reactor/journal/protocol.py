@@ -12,8 +12,8 @@ class Journal(Protocol):
     not None, it is called instead of `append`, once, with no time limit.
     """
 
-    async def open(self) -> Sequence[bytes]:
-        """Become the one writer and return the records so far. Raises `JournalConflict` if refused."""
+    async def open(self, start: int = 0) -> Sequence[bytes]:
+        """Become the one writer and return what `read(start)` does. Raises `JournalConflict` if refused."""
 
     async def append(self, seq: int, record: bytes) -> None:
         """Store record number `seq`.
@@ -25,8 +25,8 @@ class Journal(Protocol):
     async def close(self) -> None:
         """Stop being the writer."""
 
-    async def read(self) -> Sequence[bytes]:
-        """The records so far, without becoming the writer."""
+    async def read(self, start: int = 0) -> Sequence[bytes]:
+        """The records from number `start` on, if there are any, without becoming the writer."""
 
     def child(self, key: str) -> "Journal":
         """The journal of the child run that the work named `key` starts. The key is any text."""

@@ -1,33 +1,77 @@
-"""A worker's copy of a session, kept up with its journal by stepping only the records that are new."""
+"""A worker's copy of a session, kept up with its journal by reading and stepping only what is new."""
 
 from collections import deque
 from collections.abc import Sequence
 
+import anyio
+
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.saved import Recording
 from reactor.core import Snapshot, Step
+from reactor.errors import JournalError
+from reactor.journal.protocol import Journal
 
-KEPT_STEPS = 64
+PAUSES_BETWEEN_READS = (0.25, 0.5, 1, 2, 4)
 
 
 class Follower:
-    def __init__(self, header: bytes, name: str) -> None:
-        self.header, self._unread = header, deque([header])
-        recording = Recording(iter(self._unread.popleft, None), name=name)
-        assert recording.first
-        self._steps = iter(recording)
-        self.snapshot: Snapshot[Conversation] = recording.first.snapshot
-        self._recent: deque[tuple[Snapshot[Conversation], Step[Conversation]]] = deque(maxlen=KEPT_STEPS)
+    """It goes forwards cheaply. To go back, it starts again from the header."""
 
-    def catch_up(self, records: Sequence[bytes]) -> None:
-        for record in records[self.snapshot.seq + 1 :]:
-            self._unread.append(record)
-            _, taken = next(self._steps)
-            assert taken
-            self._recent.append((self.snapshot, taken))
-            self.snapshot = taken.snapshot
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._lock = journal, anyio.Lock()
+        self._unstepped: deque[bytes] = deque()
+        self._last: tuple[int, bytes] | None = None  # The last record read, and its number.
+        self._snapshot: Snapshot[Conversation]
 
-    def step_to(self, seq: int) -> tuple[Snapshot[Conversation], Step[Conversation]] | None:
-        """The step of this record and the snapshot before it, if it is recent."""
-        back = self.snapshot.seq - seq
-        return self._recent[-1 - back] if 0 <= back < len(self._recent) else None
+    async def latest(self, at_least: int = 0) -> Snapshot[Conversation]:
+        async with self._lock:
+            await self._catch_up(at_least)
+            while self._unstepped:
+                self._step()
+            return self._snapshot
+
+    async def step_to(self, seq: int) -> tuple[Snapshot[Conversation], Step[Conversation]]:
+        """The snapshot before this record, and the record's step."""
+        async with self._lock:
+            if self._last and self._snapshot.seq >= seq:
+                self._last = None
+            await self._catch_up(seq)
+            while self._snapshot.seq < seq - 1:
+                self._step()
+            return self._snapshot, self._step()
+
+    async def _catch_up(self, needed: int) -> None:
+        start, known = self._last or (0, None)
+        records = await self._read(start)
+        if records[:1] != [known]:  # This is the first read, or the session was deleted and begun again.
+            records, start, self._last = await self._read(0) if start else records, 0, None
+        if start + len(records) <= needed:
+            raise JournalError(f"{self._journal} lacks record {needed}; do all workers share one store?")
+        if self._last is None:
+            self._unstepped = deque(records[:1])
+            recording = Recording(iter(self._unstepped.popleft, None), name=str(self._journal))
+            assert recording.first
+            self._steps, self._snapshot = iter(recording), recording.first.snapshot
+        self._unstepped += records[1:]
+        self._last = start + len(records) - 1, records[-1]
+
+    def _step(self) -> Step[Conversation]:
+        last, self._last = self._last, None  # A record that fails to replay ends the iterator.
+        _, taken = next(self._steps)
+        assert taken
+        self._snapshot, self._last = taken.snapshot, last
+        return taken
+
+    async def _read(self, start: int) -> list[bytes]:
+        """It is tried again here, since an order that must not start twice is not."""
+        for pause in PAUSES_BETWEEN_READS:
+            try:
+                return records_in(await self._journal.read(start))
+            except Exception:
+                await anyio.sleep(pause)
+        return records_in(await self._journal.read(start))
+
+
+def records_in(lines: Sequence[bytes]) -> list[bytes]:
+    """Records by their numbers, also from a file that an editor has saved."""
+    return [record for line in lines if (record := line.strip())]

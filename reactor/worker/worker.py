@@ -1,10 +1,8 @@
 """`Worker`: carries out a run's orders, with the agent's own model, tools and hooks."""
 
 import contextvars
-import functools
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -15,7 +13,7 @@ from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.endings import OUTCOMES
 from reactor.core import Job, Snapshot, resolve
-from reactor.errors import BuildError, JournalError, ReactorWarning
+from reactor.errors import BuildError, ReactorWarning
 from reactor.journal.codec import decode, encode
 from reactor.journal.store import Store
 from reactor.machine.parts import Event
@@ -25,12 +23,19 @@ from reactor.runtime.log import bound_log, log_step
 from reactor.runtime.ruling import rule
 from reactor.runtime.tasks import Crew, Task, is_failure
 from reactor.runtime.verdicts import HookFailure, call_hook, maybe_await
-from reactor.worker.follower import Follower
+from reactor.worker.follower import Follower, records_in
 from reactor.worker.site import RemoteSite
 from reactor.worker.wire import Errand, Link, Made, Profile, Report, pack
 
 KEPT_SESSIONS = 256
-PAUSES_BETWEEN_READS = (0.25, 0.5, 1, 2, 4)
+
+
+class _Copies:
+    """One session on this worker. Hooks and the log lag behind the jobs, so each follows at its own pace."""
+
+    def __init__(self, store: Store, session: str) -> None:
+        self.journal = store.journal(session)
+        self.current, self.observed, self.logged = (Follower(store.journal(session)) for _ in range(3))
 
 
 class Worker:
@@ -54,7 +59,7 @@ class Worker:
         self._agent, self._store, self._deps, self._log = agent, store, deps, log
         self._driver = driver = AgentDriver(agent, None, None, True)
         self._hooks = hooks = agent._transition_hooks
-        self._followers: OrderedDict[str, Follower] = OrderedDict()
+        self._kept: dict[str, _Copies] = {}  # In order of their last use.
         self._profile = Profile(
             agent._settings,
             sorted(hooks.deciding),
@@ -78,69 +83,45 @@ class Worker:
             return encode(await self._write(session, errand))
         if errand.kind == "observe":
             return encode(await self._observe(session, errand.seq))
-        snapshot = await self._latest(session)
-        if snapshot.seq < errand.seq:
-            raise JournalError(
-                f"session {session!r} lacks record {errand.seq}; do all workers share one store?"
-            )
+        follower = self._copies(session).current
+        snapshot = await follower.latest(errand.seq)
         if errand.kind == "decide":
             return encode(await self._decide(session, errand, snapshot))
         if (job := snapshot.plan.jobs.get(errand.token)) is None:  # It was cancelled on its way here.
             return encode(Report())
         journal, deadline = self._store.journal(session), self._deadline(snapshot, errand.token)
         place = Work(session, errand.token, journal.child(errand.token), deadline, suspended)
-        site = RemoteSite(place, snapshot, link, functools.partial(self._latest, session))
+        site = RemoteSite(place, snapshot, link, follower.latest)
         return encode(await self._work(site, job, errand))
 
     # The journal
 
-    def _follow(self, session: str, records: Sequence[bytes]) -> Follower:
-        follower = self._followers.pop(session, None)
-        if follower is None or follower.header != records[0]:
-            follower = Follower(records[0], f"session {session!r}")
-        follower.catch_up(records)
-        self._followers[session] = follower
-        if len(self._followers) > KEPT_SESSIONS:
-            self._followers.popitem(last=False)
-        return follower
-
-    async def _read(self, session: str) -> Sequence[bytes]:
-        """It is tried again here, since an order that must not start twice is not."""
-        for pause in PAUSES_BETWEEN_READS:
-            try:
-                return _clean(await self._store.journal(session).read())
-            except Exception:
-                await anyio.sleep(pause)
-        return _clean(await self._store.journal(session).read())
-
-    async def _latest(self, session: str) -> Snapshot[Conversation]:
-        return self._follow(session, await self._read(session)).snapshot
+    def _copies(self, session: str) -> _Copies:
+        copies = self._kept[session] = self._kept.pop(session, None) or _Copies(self._store, session)
+        if len(self._kept) > KEPT_SESSIONS:
+            del self._kept[next(iter(self._kept))]
+        return copies
 
     async def _write(self, session: str, errand: Errand) -> Report:
-        journal, first = self._store.journal(session), errand.seq + 1
-        new = [bytes(record) for record in errand.records]
-        old = _clean(await journal.open())
+        copies, first = self._copies(session), errand.seq + 1
+        journal, new = copies.journal, [bytes(record) for record in errand.records]
+        start = max(errand.seq, 0)  # One record early, to see that the journal reaches this far.
+        found = records_in(await journal.open(start))
         try:
-            if len(old) < first or old[first:] != new[: len(old) - first]:
+            done = found[first - start :]  # By an attempt whose answer was lost.
+            if start + len(found) < first or done != new[: len(done)]:
                 why = "do all workers share one store, which nothing else writes to?"
                 return Report(fatal=f"{journal}: record {first} is not the one that this run expects; {why}")
-            for seq, record in list(enumerate(new, first))[len(old) - first :]:
+            for seq, record in enumerate(new[len(done) :], first + len(done)):
                 await journal.append(seq, record)
         finally:
             with anyio.move_on_after(self._agent.limits.journal_timeout, shield=True):
                 await journal.close()
         if log := self._log_for(session):
-            records = old[:first] + new
-            for seq in range(max(len(old), 1), len(records)):
-                before, taken = self._step_to(session, records, seq)
+            for seq in range(max(first + len(done), 1), first + len(new)):
+                before, taken = await copies.logged.step_to(seq)
                 log_step(log, before.state, taken, self._driver.ids(before, taken), False)
         return Report(profile=self._profile)
-
-    def _step_to(self, session: str, records: Sequence[bytes], seq: int) -> Any:
-        if found := self._follow(session, records[: seq + 1]).step_to(seq):
-            return found
-        del self._followers[session]
-        return self._follow(session, records[: seq + 1]).step_to(seq)
 
     def _log_for(self, session: str) -> Any:
         return bound_log(self._log, session, self._agent.machine.name)
@@ -165,7 +146,8 @@ class Worker:
         return Report(changed, replaced=ruling.replaced, then=pack(ruling.then) if ruling.then else None)
 
     async def _observe(self, session: str, seq: int) -> Report:
-        _, taken = self._step_to(session, await self._read(session), seq)
+        _, taken = await self._copies(session).observed.step_to(seq)
+        assert taken.route
         for hook in self._hooks.after.get(taken.route, ()):
             try:
                 await call_hook(hook, (taken.transition,), self._agent.limits.hook_timeout)
@@ -232,11 +214,6 @@ class Worker:
         job, timers = snapshot.plan.jobs[token], snapshot.plan.timers.items()
         ends = [timer.deadline for key, timer in timers if self._driver.covers(key, timer, token, job)]
         return min(ends) - current_backend().epoch if ends else None
-
-
-def _clean(lines: Sequence[bytes]) -> list[bytes]:
-    """Records by their numbers, also from a file that an editor has saved."""
-    return [record for line in lines if (record := line.strip())]
 
 
 def _now() -> float:

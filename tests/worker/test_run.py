@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from reactor import Agent, DataError, Limits, Reply, ToolCall, load, tool
+from reactor import Agent, DataError, Limits, MemoryJournal, Reply, ToolCall, after, load, tool
+from reactor.testing import ScriptedModel
 from tests.worker.cases import CASES, Case, World, calls, outline, run_locally
 from tests.worker.engine import Engine, OneJournal
 
@@ -132,3 +133,43 @@ async def test_what_is_not_a_request_is_refused_and_changes_nothing(request_):
         with pytest.raises(LookupError):
             await session.provide("nothing", 1)
         assert (await (await session.send("Pay.")).result()).outcome == "done"
+
+
+class Counted(MemoryJournal):
+    given = 0
+
+    async def read(self, start=0):
+        self.given += len(records := await super().read(start))
+        return records
+
+
+async def test_the_records_read_grow_linearly_even_when_a_hook_lags_far_behind():
+    async def lag(transition):
+        await anyio.sleep(1)
+
+    async def read_for(rounds):
+        store = OneJournal()
+        store.kept = Counted()
+        agent = paying([], limits=Limits(max_steps=None), hooks=[after(lag)]).replace(
+            model=ScriptedModel(*[ToolCall("", "pay", {"n": 0})] * rounds, "Done.")
+        )
+        async with Engine(agent, store, delay=0.01).running() as session:
+            await session.send("Go.")
+        assert len(store.kept.records) > 2 * rounds
+        return store.kept.given
+
+    assert await read_for(60) < 3.2 * await read_for(20)
+
+
+async def test_a_worker_does_not_mistake_a_session_begun_again_for_the_one_deleted():
+    async def model(request):
+        return Reply(" ".join(message.text for message in request.messages if message.role == "user"))
+
+    store, worker = OneJournal(), None
+    for texts in ("a", "bc", "d"):
+        store.kept.records.clear()
+        engine = Engine(Agent(model), store)
+        worker = engine.worker = worker or engine.worker
+        async with engine.running() as session:
+            said = [(await (await session.send(text)).result()).text for text in texts]
+        assert said[-1] == " ".join(texts)

@@ -111,6 +111,28 @@ async def a_record_can_be_read_while_its_writer_goes_on(store: Store, other: Sto
 
 
 @_clause
+async def reading_can_start_at_any_number(store: Store, other: Store, id: str) -> None:
+    await _write(store.journal(id), *"abbc")
+    journal = other.journal(id)
+    for start in (1, 2, 3, 4, 9, 2, 0):
+        _expect(list(await journal.read(start)), [_record(text) for text in "abbc"[start:]])
+
+
+@_clause
+async def a_writer_can_open_at_any_number(store: Store, other: Store, id: str) -> None:
+    journals, texts = (store.journal(id), other.journal(id)), "abcdefg"
+    for seq, start in enumerate((0, 1, 1, 2, 4, 9, 3)):
+        journal = journals[seq % 2]
+        records = await journal.open(start)
+        try:
+            await journal.append(seq, _record(texts[seq]))
+        finally:
+            await journal.close()
+        _expect(list(records), [_record(text) for text in texts[start:seq]])
+    await _expect_records(store.journal(id), *texts)
+
+
+@_clause
 async def repeating_the_last_append_changes_nothing(store: Store, other: Store, id: str) -> None:
     async with _writing(store.journal(id), "a", "b") as journal:
         await journal.append(1, _record("b"))

@@ -63,7 +63,7 @@ class Database(abc.ABC):
     async def _disconnect(self) -> None: ...
 
     @abc.abstractmethod
-    async def _read(self, place: Place) -> list[bytes]: ...
+    async def _read(self, place: Place, start: int) -> list[bytes]: ...
 
     @abc.abstractmethod
     async def _insert(self, place: Place, seq: int, row: Row) -> Row | None:
@@ -74,23 +74,23 @@ class _RowJournal:
     def __init__(self, database: Database, place: Place) -> None:
         self._database, self._place = database, place
         self._writer: int | None = None
-        self._inherited = 0  # How many records there were at the opening.
+        self._inherited = 0  # How many records the opening showed there to be.
 
     def __str__(self) -> str:
         session, child = self._place
         return f"{self._database}, session {session!r}" + (f", child {child}" if child else "")
 
-    async def open(self) -> Sequence[bytes]:
+    async def open(self, start: int = 0) -> Sequence[bytes]:
         held = self._database._held
         if self._place in held:
             raise JournalConflict(f"{self}: another writer has this journal open")
         held.add(self._place)
         try:
-            records = await self.read()
+            records = await self.read(start)
         except BaseException:
             held.remove(self._place)
             raise
-        self._writer, self._inherited = secrets.randbits(63), len(records)
+        self._writer, self._inherited = secrets.randbits(63), start + len(records) if records else 0
         return records
 
     async def append(self, seq: int, record: bytes) -> None:
@@ -108,8 +108,8 @@ class _RowJournal:
             self._writer = None
             self._database._held.remove(self._place)
 
-    async def read(self) -> Sequence[bytes]:
-        return await self._database._read(self._place)
+    async def read(self, start: int = 0) -> Sequence[bytes]:
+        return await self._database._read(self._place, start)
 
     def child(self, key: str) -> Journal:
         path = f"{self._place.child}/{key}".encode("utf-8", "surrogatepass")

@@ -118,8 +118,9 @@ class PostgresStore(Database):
         if pool:
             await pool.close()
 
-    async def _read(self, place: Place) -> list[bytes]:
-        return [record for (record,) in await self._run(f"SELECT record {_JOURNAL} ORDER BY seq", place)]
+    async def _read(self, place: Place, start: int) -> list[bytes]:
+        query = f"SELECT record {_JOURNAL} AND seq >= %(start)s ORDER BY seq"
+        return [record for (record,) in await self._run(query, place, start=start)]
 
     async def _insert(self, place: Place, seq: int, row: Row) -> Row | None:
         if await self._run(_INSERT, place, seq=seq, writer=row.writer, record=row.record):

@@ -79,9 +79,10 @@ class SQLiteStore(Database):
         await self._run(sqlite3.Connection.close)
         self._connection = None
 
-    async def _read(self, place: Place) -> list[bytes]:
-        query = f"SELECT record FROM {self._prefix}_records WHERE session = ? AND child = ? ORDER BY seq"
-        return await self._run(lambda db: [record for (record,) in db.execute(query, place)])
+    async def _read(self, place: Place, start: int) -> list[bytes]:
+        rows = f"{self._prefix}_records WHERE session = ? AND child = ? AND seq >= ?"
+        query = f"SELECT record FROM {rows} ORDER BY seq"
+        return await self._run(lambda db: [record for (record,) in db.execute(query, (*place, start))])
 
     async def _insert(self, place: Place, seq: int, row: Row) -> Row | None:
         records, due = f"{self._prefix}_records", f"{self._prefix}_due"

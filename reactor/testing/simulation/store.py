@@ -55,13 +55,13 @@ class Store:
         for child in self._children.values():
             yield from child.family()
 
-    async def open(self) -> Sequence[bytes]:
+    async def open(self, start: int = 0) -> Sequence[bytes]:
         life = (await the_stage()).life
         if self._holder is life:
             raise JournalConflict(f"{self}: another writer has this journal open")
         self._holder, self._broken = life, None
         self.openings += 1
-        return await self.read()
+        return await self.read(start)
 
     async def append(self, seq: int, record: bytes) -> None:
         stage = await the_stage()
@@ -106,8 +106,8 @@ class Store:
         if self._holder is asyncio.get_running_loop():
             self._holder = None
 
-    async def read(self) -> Sequence[bytes]:
-        return list(self.memory.records)
+    async def read(self, start: int = 0) -> Sequence[bytes]:
+        return await self.memory.read(start)
 
     def child(self, key: str) -> "Store":
         if key not in self._children:
