@@ -10,7 +10,8 @@ import msgspec
 from reactor import BuildError, ToolCall
 
 _OPERATOR = re.compile(r"[;&|<>`()\n\r]|\$\{?")
-_WAY_OUT = re.compile(r"(?<![\w.])\.\.(?![\w.])|^[/\\~]|^[A-Za-z]:")  # A parent, root, home or drive.
+# A parent folder, or a word that starts at a root, a home or a drive.
+_WAY_OUT = re.compile(r"""(?<![\w.])\.\.(?![\w.])|(?<![^\s"'=])(?:[/\\~]|[A-Za-z]:[/\\])|^[A-Za-z]:""")
 
 
 class Rule:
@@ -56,9 +57,14 @@ def _fits(value: Any, pattern: Any, surely: bool) -> bool:
         as_command = " ".join(map(str, value))
         return any(_fits(each, pattern, False) for each in (*value, as_command))
     if isinstance(pattern, re.Pattern):
-        return isinstance(value, str) and bool(pattern.fullmatch(value))
+        if surely:
+            return isinstance(value, str) and bool(pattern.fullmatch(value))
+        any_case = re.compile(pattern.pattern, pattern.flags | re.IGNORECASE)
+        return any(pattern.fullmatch(form) or any_case.fullmatch(form) for form in _forms(str(value)))
     if isinstance(pattern, str):
-        return _surely_matches(str(value), pattern) if surely else _may_match(str(value), pattern)
+        if surely:
+            return _surely_matches(str(value), pattern)
+        return any(fnmatchcase(form.casefold(), pattern.casefold()) for form in _forms(str(value)))
     try:  # A tool reads "true" and 1 as True, so its rule must as well.
         return bool(msgspec.convert(value, type(pattern), strict=False) == pattern)
     except msgspec.ValidationError:
@@ -72,12 +78,10 @@ def _surely_matches(text: str, pattern: str) -> bool:
     )
 
 
-def _may_match(text: str, pattern: str) -> bool:
-    """Also tries each command of a chain, and the text as a path, in any letter case."""
-    text, pattern = text.casefold(), pattern.casefold()
+def _forms(text: str) -> set[str]:
+    """The text itself, the text as a path, and each command of it as a chain."""
     commands = (" ".join(command.split()) for command in _OPERATOR.split(text))
-    forms = {text, posixpath.normpath(re.sub(r"[/\\]+", "/", text)), *commands}
-    return any(fnmatchcase(form, pattern) for form in forms)
+    return {text, posixpath.normpath(re.sub(r"[/\\]+", "/", text)), *commands}
 
 
 def _shown(pattern: Any) -> str:

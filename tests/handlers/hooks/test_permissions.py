@@ -137,3 +137,17 @@ async def test_a_misspelt_argument_fails_the_turn_before_the_model_is_asked():
 def test_a_malformed_policy_is_refused(build):
     with pytest.raises(BuildError):
         build()
+
+
+@pytest.mark.parametrize("rest", ["/etc/key", "a ~/key", "'/etc/key'", "--file=/etc/key", "C:\\key"])
+async def test_a_wildcard_in_an_allowed_command_does_not_cover_an_absolute_path(rest):
+    policy = permissions(allow=[Rule("shell", command="cat *")])
+    assert await decision(policy, "shell", command="cat src/a.py HEAD~1 a:b") == "allow"
+    assert await decision(policy, "shell", command=f"cat {rest}") == "ask"
+
+
+@pytest.mark.parametrize("command", ["rm x", "ls; rm x", "RM  x", "rm x\nls"])
+async def test_an_expression_in_a_deny_rule_covers_any_command_of_a_chain(command):
+    policy = permissions(deny=[Rule("shell", command=re.compile("rm .*"))], default="allow")
+    assert await decision(policy, "shell", command=command) == "deny"
+    assert await decision(policy, "shell", command="echo rm x") == "allow"
