@@ -8,6 +8,7 @@ import json
 import re
 
 from tests.strict_server.answers import event, halves, words
+from tests.strict_server.contents import image_faults, parameter_faults
 
 PATH = "/v1/messages"
 _THINKING = ("thinking", "redacted_thinking")
@@ -21,6 +22,10 @@ def refusals(body):
         yield "messages: the first must have the role user"
     if json.dumps(body).count('"cache_control": {') > 4:
         yield "at most 4 blocks may have cache_control"
+    if body.get("thinking", {}).get("budget_tokens", 0) >= body.get("max_tokens", 1):
+        yield "max_tokens must be greater than thinking.budget_tokens"
+    for tool in body.get("tools", ()):
+        yield from parameter_faults(tool["input_schema"]) if "input_schema" in tool else ()
     if body.get("system"):
         yield from (
             f"system: {fault}" for block in _blocks(body["system"]) for fault in _faults(block, "user")
@@ -74,10 +79,14 @@ def _faults(block, role):
             yield "a tool_use needs a name, and an object as its input"
         if extra := block.keys() - {"type", "id", "name", "input", "caller", "toolset_name", "cache_control"}:
             yield f"extra inputs are not permitted: {extra}"
+    elif kind == "image" and block["source"]["type"] == "base64":
+        yield from image_faults(block["source"]["media_type"], block["source"]["data"])
     elif kind == "tool_result":
         if block.get("is_error") and not block.get("content"):
             yield "content cannot be empty if is_error is true"
         for inner in _blocks(block.get("content") or []):
+            if block.get("is_error") and inner["type"] != "text":
+                yield "all content must be type `text` if `is_error` is true"
             yield from _faults(inner, role)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 
 from tests.strict_server.answers import data, halves, words
+from tests.strict_server.contents import array_faults, image_url_faults, parameter_faults
 
 PATH = "/v1/chat/completions"
 _PARTS = {"user": {"text", "image_url"}, "assistant": {"text", "refusal"}}
@@ -18,6 +19,9 @@ def refusals(body):
     wanted = body.get("response_format", {}).get("json_schema")
     if wanted and (wanted["schema"].get("type") != "object" or not wanted.get("name")):
         yield "response_format: needs a name, and a schema of type object"
+    yield from array_faults([body.get("tools"), wanted])
+    for tool in body.get("tools", ()):
+        yield from parameter_faults(tool["function"]["parameters"]) if "function" in tool else ()
     if not body["messages"]:
         yield "messages: empty array"
     unanswered = []
@@ -47,6 +51,8 @@ def _faults(message):
     for part in content if isinstance(content, list) else ():
         if part["type"] not in _PARTS.get(role, {"text"}):
             yield f"a {role} message cannot hold a part of type {part['type']}"
+        elif part["type"] == "image_url":
+            yield from image_url_faults(part["image_url"]["url"])
     if len({call["id"] for call in calls or ()}) < len(calls or ()):
         yield "two calls have one id"
     for call in calls or ():

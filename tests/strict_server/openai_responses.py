@@ -6,6 +6,7 @@ The ids that this server gives say which items came together, so that it can che
 import re
 
 from tests.strict_server.answers import event, halves, words
+from tests.strict_server.contents import array_faults, image_url_faults, parameter_faults
 
 PATH = "/v1/responses"
 _PARTS = {"assistant": {"output_text", "refusal"}}
@@ -15,6 +16,9 @@ def refusals(body):
     wanted = body.get("text", {}).get("format", {})
     if "schema" in wanted and (wanted["schema"].get("type") != "object" or not wanted.get("name")):
         yield "text.format: needs a name, and a schema of type object"
+    yield from array_faults([body.get("tools"), wanted])
+    for tool in body.get("tools", ()):
+        yield from parameter_faults(tool["parameters"]) if "parameters" in tool else ()
     items = body["input"]
     if not items:
         yield "input: empty array"
@@ -60,6 +64,8 @@ def _content_faults(role, content):
     for part in content if isinstance(content, list) else ():
         if part["type"] not in _PARTS.get(role, {"input_text", "input_image", "input_file"}):
             yield f"a {role} item cannot hold a part of type {part['type']}"
+        elif part["type"] == "input_image":
+            yield from image_url_faults(part["image_url"])
 
 
 def _reasoning_faults(item, following, stored):

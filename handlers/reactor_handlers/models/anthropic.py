@@ -8,8 +8,10 @@ from reactor import Image, Message, ModelError, ModelRequest, Reply
 from reactor_handlers.extras import needs_extra
 from reactor_handlers.models.adapter import Adapter, instructions_of, transport_options
 from reactor_handlers.models.anthropic_stream import MessagesReader
+from reactor_handlers.models.images import base64_of
 from reactor_handlers.models.layout import laid_out, without
-from reactor_handlers.models.transcript import Ids, Json, base64_of, result_text, safe_name, user_text
+from reactor_handlers.models.schemas import parameters_of
+from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
 
 _MAX_TOKENS = 16_384
 _MOST_PAUSES = 20
@@ -29,7 +31,8 @@ class Anthropic(Adapter):
         base_url: By default `ANTHROPIC_BASE_URL`, or else Anthropic's.
         api_key: By default `ANTHROPIC_API_KEY`, or the SDK's other credentials.
         settings: Fields for every request, such as `thinking={"type": "adaptive"}`. `max_tokens` is
-            16,384. `cache_control` is put on the instructions and the last message; None turns that off.
+            16,384 more than any thinking budget. `cache_control` is put on the instructions and the last
+            message; None turns that off.
     """
 
     _api = "anthropic"
@@ -95,11 +98,11 @@ class Anthropic(Adapter):
             "system": _text(instructions) or None,
             "messages": messages,
             "tools": [
-                {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-                for tool in request.tools
+                {"name": t.name, "description": t.description, "input_schema": parameters_of(t.parameters)}
+                for t in request.tools
             ],
             "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
-            "max_tokens": _MAX_TOKENS,
+            "max_tokens": _MAX_TOKENS + (self._settings.get("thinking") or {}).get("budget_tokens", 0),
             "cache_control": {"type": "ephemeral"},
         }
         body = self._with_settings(body, request, no_calls={"type": "none"})
@@ -118,7 +121,9 @@ class Anthropic(Adapter):
         if message.role == "tool":
             content = [*_text(result_text(message)), *map(_image, message.images)]
             result: Json = {"type": "tool_result", "tool_use_id": ids[0], "content": content}
-            return [{"role": "user", "content": [result | {"is_error": message.status != "ok"}]}]
+            # A result that is flagged may hold only text. The text gives the status in any case.
+            result["is_error"] = message.status != "ok" and not message.images
+            return [{"role": "user", "content": [result]}]
         reply = message if self._is_own(message) else Reply(message.text, message.tool_calls)
         blocks = [block for block in _content(reply, ids) if block != _AFRESH]
         while blocks and blocks[-1]["type"] in _THINKING:

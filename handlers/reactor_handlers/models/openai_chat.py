@@ -6,10 +6,11 @@ import msgspec
 
 from reactor import Image, Message, ModelRequest, Reply
 from reactor_handlers.models.adapter import instructions_of
+from reactor_handlers.models.images import url_of
 from reactor_handlers.models.layout import without
 from reactor_handlers.models.openai_chat_stream import ChatReader
-from reactor_handlers.models.openai_sdk import OpenAIAdapter, answer_format, parameters_of
-from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, url_of, user_text
+from reactor_handlers.models.openai_sdk import OpenAIAdapter, answer_format, function_of
+from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
 
 
 class OpenAIChat(OpenAIAdapter):
@@ -30,13 +31,9 @@ class OpenAIChat(OpenAIAdapter):
         return client.chat.completions.with_streaming_response.create(messages=[], **arguments)
 
     async def _ask(self, client: Any, request: ModelRequest) -> Reply:
-        functions = [
-            {"name": tool.name, "description": tool.description, "parameters": parameters_of(tool.parameters)}
-            for tool in request.tools
-        ]
         body = {
             "messages": self._messages(request),
-            "tools": [{"type": "function", "function": function} for function in functions],
+            "tools": [{"type": "function", "function": function_of(tool)} for tool in request.tools],
             "stream_options": {"include_usage": True},
             "response_format": self._response_format(request),
         }

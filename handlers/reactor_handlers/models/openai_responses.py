@@ -8,10 +8,11 @@ import msgspec
 from reactor import Image, Message, ModelRequest, Reply, Usage
 from reactor_handlers.models import failures
 from reactor_handlers.models.adapter import instructions_of
+from reactor_handlers.models.images import url_of
 from reactor_handlers.models.layout import laid_out, without
-from reactor_handlers.models.openai_sdk import DONE, OpenAIAdapter, answer_format, parameters_of
+from reactor_handlers.models.openai_sdk import DONE, OpenAIAdapter, answer_format, function_of
 from reactor_handlers.models.reading import count, joined, tool_call
-from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, url_of, user_text
+from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")
 
@@ -37,16 +38,8 @@ class OpenAIResponses(OpenAIAdapter):
         body = {
             "instructions": instructions_of(request) or None,
             "input": list(itertools.chain.from_iterable(self._transcript.of(request.messages))),
-            "tools": [
-                {
-                    "type": "function",
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": parameters_of(tool.parameters),
-                    "strict": False,  # Or every optional argument would become a required one.
-                }
-                for tool in request.tools
-            ],
+            # A strict tool's optional arguments would become required ones.
+            "tools": [{"type": "function", **function_of(tool), "strict": False} for tool in request.tools],
             "text": wanted and {"format": {"type": "json_schema", **wanted}},
             "store": False,
             "include": None if self.name.startswith(_WITHOUT_REASONING) else ["reasoning.encrypted_content"],

@@ -5,10 +5,11 @@ import json
 from collections.abc import AsyncGenerator
 from typing import Any, ClassVar
 
-from reactor import ModelRequest
+from reactor import ModelRequest, Tool
 from reactor_handlers.extras import needs_extra
 from reactor_handlers.models import failures
 from reactor_handlers.models.adapter import Adapter, transport_options
+from reactor_handlers.models.schemas import parameters_of, with_items
 from reactor_handlers.models.transcript import Json
 
 DONE = "[DONE]"
@@ -58,9 +59,10 @@ def _checked(name: str, text: str) -> Any:
 def answer_format(request: ModelRequest) -> Json | None:
     """The schema of a typed answer, if it is of an object: OpenAI takes no other."""
     if request.output_schema and request.output_schema.get("type") == "object":
-        return {"name": "answer", "schema": request.output_schema, "strict": False}
+        return {"name": "answer", "schema": with_items(request.output_schema), "strict": False}
     return None
 
 
-def parameters_of(schema: Json) -> Json:
-    return schema if "properties" in schema else schema | {"properties": {}}
+def function_of(tool: Tool) -> Json:
+    parameters = with_items(parameters_of(tool.parameters))
+    return {"name": tool.name, "description": tool.description, "parameters": parameters}

@@ -1,6 +1,5 @@
 """A conversation in one API's words. Each message is converted once, and remembered while it lives."""
 
-import base64
 import hashlib
 import html
 import re
@@ -8,7 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reactor import Image, Message, ToolCall, ToolResult, UserMessage
+from reactor import Message, ToolCall, ToolResult, UserMessage
+from reactor_handlers.models.images import with_sendable_images
 
 Json = dict[str, Any]
 Ids = tuple[str, ...]
@@ -42,7 +42,8 @@ class Transcript:
                     open_calls.setdefault(call.id, []).append(ids[-1])
             entry = known.get(id(message))
             if entry is None or entry[0] != ids:
-                entry = known[id(message)] = (ids, self._convert(message, ids), self._watch(message))
+                parts = self._convert(with_sendable_images(message), ids)
+                entry = known[id(message)] = (ids, parts, self._watch(message))
             converted.append(entry[1])
         return converted
 
@@ -76,11 +77,3 @@ def result_text(result: ToolResult) -> str:
     """The text to send, which is never blank, and begins with the status unless that is `ok`."""
     text = result.text if result.text.strip() else "(see the image)" if result.images else "(no output)"
     return text if result.status == "ok" else f"[{result.status}] {text}"
-
-
-def base64_of(image: Image) -> str:
-    return base64.b64encode(image.data).decode()
-
-
-def url_of(image: Image) -> str:
-    return image.url or f"data:{image.media_type};base64,{base64_of(image)}"

@@ -134,16 +134,16 @@ async def test_news_is_marked_with_its_source_and_cannot_end_the_mark(server, ap
 
 async def test_images_of_the_user_and_of_tools_reach_the_model(server, api):
     async def weather(city: str):
-        return Image(city.encode(), "image/jpeg")
+        return Image(b"\xff\xd8\xff" + city.encode(), "image/jpeg")
 
     server.script = [LOOK, "Grey."]
-    images = [Image(b"abc"), Image(url="https://example.com/sky.png")]
+    images = [Image(b"\x89PNG"), Image(url="https://example.com/sky.png")]
     await Agent(server.model(api), tools=[weather]).run("", images=images)
     for expected in (
-        "YWJj",
+        "iVBORw==",
         "image/png",
         "https://example.com/sky.png",
-        "T3Nsbw==",
+        "/9j/T3Nsbw==",
         "Um9tZQ==",
         "image/jpeg",
     ):
@@ -269,11 +269,11 @@ async def test_thinking_counts_as_a_sign_of_life(server, api):
 
 async def test_a_message_is_converted_once_and_not_kept_alive(server, api, monkeypatch):
     encoded = []
-    monkeypatch.setattr("base64.b64encode", lambda data: encoded.append(data) or b"YWJj")
-    model, message = server.model(api), UserMessage(Text("Look."), (Image(b"abc"),))
+    monkeypatch.setattr("base64.b64encode", lambda data: encoded.append(data) or b"R0lGODlh")
+    model, message = server.model(api), UserMessage(Text("Look."), (Image(b"GIF89a"),))
     for _ in range(3):
         await model(ModelRequest(messages=[message]))
-    assert encoded.count(b"abc") == 1
+    assert encoded.count(b"GIF89a") == 1
     alive = weakref.ref(message.text)
     del message
     gc.collect()
