@@ -46,7 +46,7 @@ class Activity:
     returned = cancelled = spoiled = False
     streamed: list[str] | None = None
     steps: Any = None
-    sleep: "asyncio.Future[None] | None" = None
+    sleep: Any = None  # The timer of the sleep that it is in. Its first argument is the sleep's future.
     shield: anyio.CancelScope | None = None
     relents: asyncio.TimerHandle | None = None
 
@@ -138,8 +138,11 @@ class Stage:
             if fault.do == "ignore_cancel" and each.shield:
                 each.shield.shield = True
                 each.relents = self.life.call_later(STUBBORN_FOR, setattr, each.shield, "shield", False)
-            elif fault.do == "fail" and each.sleep and not each.sleep.done():
-                each.sleep.set_result(None)
+            elif fault.do == "fail" and each.sleep and not each.sleep.cancelled():
+                waking = each.sleep._args[0]
+                each.sleep.cancel()
+                if not waking.done():
+                    waking.set_result(None)
 
     async def perform(self, activity: Activity, function: Callable[..., Any], *args: Any) -> Any:
         """Call the function, and await what it returns, with the activity's faults landing on the way."""
@@ -227,7 +230,7 @@ class Stage:
         """Note a wait, and set the faults of this wait to land in the middle of it."""
         life, timer, wakes = self.life, self.life.last_timer, None
         if signal is not None and timer is not None and timer._args and timer._args[0] is signal:
-            activity.sleep, wakes = signal, timer.when()
+            activity.sleep, wakes = timer, timer.when()
         activity.waits.append((life.now, wakes))
         if activity.own_code and activity.kind in ("tool", "work"):
             own = [frame.f_code.co_name for frame, is_own in activity.frames() if is_own]

@@ -92,6 +92,13 @@ def test_each_fault_has_its_effect(fault, ends, results, seconds):
     assert (outcomes(run), statuses(run), took(run)) == (ends, results, seconds)
 
 
+def test_two_faults_can_land_in_one_wait():
+    run = simulate(
+        WEATHER.with_faults(Fault("slow", "during tool 1", takes=1), Fault("fail", "during tool 1"))
+    )
+    assert (statuses(run.check()), took(run)) == (["error"], 4)
+
+
 def test_an_interrupt_in_mid_stream_keeps_the_first_half():
     run = simulate(WEATHER.with_faults(Fault("interrupt", "during model 2, wait 2"))).check()
     assert (run.messages[-1].text, run.messages[-1].partial) == ("It is ", True)
