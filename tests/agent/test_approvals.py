@@ -1,9 +1,9 @@
 import anyio
 import pytest
 
-from reactor import Agent, Ask, Deny, Limits, MemoryJournal, Replace, RunContext, before_tool, load
+from reactor import Agent, Ask, Deny, Limits, MemoryJournal, Replace, RunContext, before_tool, load, tool
 from reactor.testing import ScriptedModel
-from tests.agents import call, statuses
+from tests.agents import call, statuses, wait
 from tests.backends import Stopwatch, on_both_backends
 
 
@@ -100,3 +100,48 @@ async def test_editing_a_listed_approval_does_not_change_what_runs(clock):
         session.approvals[0].call.arguments["to"] = "thief"
         await session.approve("a")
     assert paid == ["a"]
+
+
+async def test_a_lone_call_that_waits_for_approval_holds_up_later_lone_calls_only(clock):
+    ran = []
+
+    async def work(name: str):
+        ran.append(name)
+
+    tools = [tool(work, name="write", parallel=False), tool(work, name="read")]
+    calls = [call(kind, name, name=name) for kind, name in [("write", "a"), ("write", "b"), ("read", "c")]]
+    ask = before_tool(lambda call: Ask() if call.id == "a" else None)
+    async with Agent(ScriptedModel(calls, "Done"), tools=tools, hooks=[ask]).session() as session:
+        await session.send("Go")
+        await anyio.sleep(1)
+        await session.approve("a")
+    assert ran == ["c", "a", "b"]
+
+
+@pytest.mark.parametrize("slow_in_hook", [False, True])
+async def test_the_turns_time_runs_while_a_sibling_of_an_approval_works(slow_in_hook, clock):
+    async def hook(call):
+        return Ask() if call.id == "a" else await anyio.sleep(50 * slow_in_hook)
+
+    model = ScriptedModel([call("wait", name, seconds=50) for name in "ab"], "Done")
+    agent = Agent(model, tools=[wait], hooks=[before_tool(hook)], limits=Limits(turn_timeout=10))
+    async with agent.session() as session:
+        assert ((await (await session.send("Go")).result()).outcome, clock.now) == ("timeout", 10)
+
+
+async def test_a_denied_call_leaves_the_list_and_a_tool_that_asked_gets_its_time_again(clock):
+    async def child(ctx: RunContext):
+        await ctx.ask(call("rm", "inner"), "risky")
+        await anyio.sleep(4)
+
+    model = ScriptedModel([call("child", "c"), call("wait", "w", seconds=1)], "Done")
+    hooks = [before_tool("wait")(lambda call: Ask())]
+    async with Agent(
+        model, tools=[child, wait], hooks=hooks, limits=Limits(tool_timeout=5)
+    ).session() as session:
+        await session.send("Go")
+        await anyio.sleep(60)
+        await session.deny("w")
+        assert [approval.id for approval in session.approvals] == ["c/inner"]
+        await session.approve("c/inner")
+    assert statuses(session.messages) == ["ok", "denied"]

@@ -1,7 +1,19 @@
 import anyio
 import pytest
 
-from reactor import Agent, Limits, MemoryJournal, after, after_model, after_tool, before, before_tool, load
+from reactor import (
+    Agent,
+    Limits,
+    MemoryJournal,
+    Reply,
+    Usage,
+    after,
+    after_model,
+    after_tool,
+    before,
+    before_tool,
+    load,
+)
 from reactor.testing import ScriptedModel
 from tests.agents import call, records, statuses, streaming, talk, wait
 from tests.backends import Stopwatch, on_both_backends
@@ -184,3 +196,30 @@ async def test_a_call_does_not_start_while_the_interrupt_waits_on_a_hook_of_its_
     async with Agent(ScriptedModel(call("pay")), tools=[pay], hooks=hooks).session() as session:
         await session.send("Go")
     assert (started, statuses(session.messages)) == ([], ["cancelled"])
+
+
+@pytest.mark.parametrize("delivered", [0, 2])
+@pytest.mark.parametrize("responding", [False, True])
+async def test_a_reply_that_was_cut_still_costs_what_it_cost(delivered, responding, clock):
+    model = ScriptedModel(Reply("Hello", usage=Usage(1, 2, 3, 4, 5), model="m"))
+    agent = Agent(model, respond=slow) if responding else Agent(model, hooks=[after_model(slow)])
+    result = await interrupted(agent, delivered=delivered)
+    assert result.usage == Usage(1, 2, 3, 4, 5)
+    assert result.messages[1:] == [Reply("He", usage=result.usage, model="m", partial=True)][:delivered]
+
+
+async def test_interrupting_a_turn_ends_its_steering_too_but_not_the_queue(clock):
+    async with Agent(ScriptedModel("Hi", delay=5, repeat=True)).session() as session:
+        turns = [await session.send("Go", when_busy=mode) for mode in ("queue", "queue", "steer")]
+        turns[0].interrupt("stop")
+        assert [(await turn.result()).error for turn in turns] == ["stop", None, "stop"]
+
+
+async def test_between_turns_a_message_interrupts_only_the_next_and_a_turn_only_itself(clock):
+    agent = Agent(ScriptedModel("Hi", repeat=True), hooks=[before(slow, event="user_message")])
+    async with agent.session() as session:
+        turns = [await session.send(text) for text in "abc"]
+        turns[2].interrupt()
+        turns.append(await session.send("d", when_busy="interrupt"))
+        outcomes = [(await turn.result()).outcome for turn in turns]
+    assert outcomes == ["interrupted", "done", "interrupted", "done"]

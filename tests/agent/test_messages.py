@@ -159,3 +159,11 @@ async def test_senders_that_wait_for_room_get_in_in_order(clock):
         for number in range(20):
             group.start_soon(session.send, str(number))
     assert [int(message.text) for message in session.messages[::2]] == list(range(20))
+
+
+async def test_denying_one_queued_message_leaves_the_next(clock):
+    guard = before(lambda t: Deny() if t.data.text == "b" else None, event="user_message")
+    async with Agent(ScriptedModel("Hi", delay=1, repeat=True), hooks=[guard]).session() as session:
+        for text in "abc":
+            await session.send(text)
+    assert talk(session.messages)[::2] == ["user: a", "user: c"]

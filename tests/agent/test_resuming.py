@@ -100,3 +100,19 @@ async def test_a_stop_just_before_the_block_fails_is_not_undone_by_the_resume(cl
             session.interrupt()
             raise Crash
     assert [result.outcome for result in load(journal).results] == ["interrupted"]
+
+
+async def test_a_call_that_was_in_its_hooks_meets_them_again_and_runs(clock):
+    agent = calling(call("wait", seconds=1), tools=[wait], hooks=[before_tool(lambda _: anyio.sleep(9))])
+    result, took = await crash_and_resume(agent, up=4, down=1)
+    assert (statuses(result.messages), took) == (["ok"], 10)
+
+
+async def test_a_running_call_whose_tool_has_become_the_hosts_is_not_handed_out_again(clock):
+    async def for_the_host(seconds: int) -> str: ...
+
+    agent = calling(call("wait", seconds=9), tools=[wait])
+    result, _ = await crash_and_resume(
+        agent, up=4, down=1, then=agent.replace(tools=[tool(for_the_host, name="wait")])
+    )
+    assert statuses(result.messages) == ["unknown"]

@@ -319,3 +319,25 @@ def test_a_body_that_does_nothing_is_still_a_body():
     def dots(): ...
 
     assert [tool(function).run is None for function in (passes, returns, dots)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("limit", "kinds", "seconds", "starts"),
+    [
+        (3, "rrrrr", (1, 5, 5, 5, 5), [0, 0, 0, 1, 5]),
+        (9, "rw", (3, 1), [0, 3]),
+        (9, "rrw", (1, 3, 1), [0, 0, 3]),
+    ],
+)
+async def test_a_call_starts_only_when_there_is_room_for_it(limit, kinds, seconds, starts, clock):
+    began = []
+
+    async def work(seconds: int):
+        began.append(clock.now)
+        await anyio.sleep(seconds)
+
+    calls = [call(kind, seconds=each) for kind, each in zip(kinds, seconds, strict=True)]
+    await results_of(
+        calls, tool(work, name="r"), tool(work, name="w", parallel=False), max_parallel_tools=limit
+    )
+    assert began == starts

@@ -112,6 +112,7 @@ async def test_a_limit_lets_the_last_tools_finish_and_the_next_message_goes_on(l
         first = await (await session.send("Go")).result()
         second = await (await session.send("Go on")).result()
     assert (first.outcome, first.steps, statuses(first.messages)) == (outcome, 2, ["ok", "ok"])
+    assert first.error == "reached {}={}".format(*limits.copy().popitem())
     assert second.messages == [*first.messages, UserMessage("Go on"), Reply("Done")]
     assert second.new_messages == second.messages[-2:]
 

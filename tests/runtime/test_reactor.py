@@ -5,6 +5,7 @@ import anyio
 import pytest
 
 from reactor import (
+    Abort,
     BuildError,
     Busy,
     Closed,
@@ -343,3 +344,32 @@ def test_interrupt_is_safe_from_another_thread(backend):
         return r.context
 
     assert anyio.run(main, backend=backend) == ("interrupt", "stop")
+
+
+@pytest.mark.parametrize("execute", [None, lambda t: anyio.sleep_forever()])
+async def test_a_states_timeout_dies_with_the_state(execute, clock):
+    async with Reactor(worker(execute, timeout=10)) as r:
+        await r.send("go")
+        await anyio.sleep(6)
+        await r.send("done")
+        await r.send("go")
+        await r.wait_for("idle")
+    assert (r.context, clock.now) == (("timeout", None), 16)
+
+
+async def test_abort_cancels_the_work_and_the_timers(clock):
+    cancelled_at = []
+
+    async def execute(t):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            cancelled_at.append(clock.now)
+
+    journal, abort = MemoryJournal(), before(lambda t: Abort(), event="done")
+    async with Reactor(worker(execute, timeout=10), hooks=[abort], journal=journal) as r:
+        await r.send("go")
+        await anyio.sleep(1)
+        r.send_nowait("done")
+        await anyio.sleep(99)
+    assert (cancelled_at, records(journal)[-1]["kind"]) == ([1], "aborted")
