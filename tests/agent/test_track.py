@@ -1,6 +1,8 @@
 """A host that keeps its own loop gets the same table, hooks, limits, interrupts and journal."""
 
+import asyncio
 import contextlib
+import itertools
 
 import anyio
 import pytest
@@ -261,3 +263,41 @@ async def test_it_runs_on_trio():
 
     result = await anyio.to_thread.run_sync(lambda: anyio.run(main, backend="trio"))
     assert statuses(result) == ["ok", "ok"]
+
+
+class SlowJournal(MemoryJournal):
+    async def append(self, seq, record):
+        for _ in range(4):
+            await anyio.sleep(0)
+        await super().append(seq, record)
+
+
+@pytest.mark.parametrize("cancels", [1, 3])
+@pytest.mark.parametrize("journal", [MemoryJournal, SlowJournal])
+async def test_a_task_cancelled_at_any_moment_leaves_no_turn_for_the_next_to_inherit(journal, cancels):
+    async def cancel_after(tracker, ticks):
+        task = asyncio.create_task(host(tracker, ScriptedModel("Late.", delay=5), "Old."))
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+        for _ in range(cancels):
+            task.cancel()
+            await asyncio.sleep(0)
+        await asyncio.wait([task])
+
+    for first, second in itertools.product(range(12), repeat=2):
+        async with track(journal=journal()) as tracker:
+            await cancel_after(tracker, first)
+            await cancel_after(tracker, second)
+            async with tracker.turn("New.") as turn, turn.model_step() as step:
+                step.provide(Reply("Yes."))
+            assert (turn.text, turn.result.outcome) == ("New.", "done")
+            assert [each.text for each in turn.result.new_messages] == ["New.", "Yes."]
+
+
+async def test_blocks_that_cannot_nest_say_so():
+    async with track() as tracker, tracker.turn("Go.") as turn, turn.model_step() as step:
+        for block in (tracker.turn("Again."), turn.model_step(), turn.tool_call(*calls(1))):
+            with pytest.raises(RuntimeError, match="leave that block first"):
+                await block.__aenter__()
+        step.provide(Reply("Done."))
+    assert turn.result.text == "Done."

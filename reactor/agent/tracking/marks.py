@@ -25,6 +25,13 @@ ANOTHER_STEP = "The host did not take this answer, and asked for another."
 current_turn: ContextVar["TrackedTurn | None"] = ContextVar("reactor_tracked_turn", default=None)
 
 
+def one_at_a_time(lock: anyio.Lock, block: str) -> anyio.Lock:
+    """The lock, unless this task would wait for itself."""
+    if lock.locked() and lock.statistics().owner == anyio.get_current_task():
+        raise RuntimeError(f"this cannot be marked inside a {block}; leave that block first")
+    return lock
+
+
 class ModelStep:
     """One model step of a tracked turn.
 
@@ -109,7 +116,7 @@ class TrackedTurn:
             TimeoutError: `model_timeout` or `stall_timeout` cancelled the block, and a retry is allowed.
         """
         driver = self._driver
-        async with self._one_step:
+        async with one_at_a_time(self._one_step, "model step"):
             token, visit = await self._next_step()
             step, first = ModelStep(visit.given), len(driver.conversation.messages)
             try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 import anyio
@@ -11,8 +11,9 @@ from reactor.agent.driver import Approver
 from reactor.agent.pure.events import Approval, Stop
 from reactor.agent.pure.messages import Image, Message
 from reactor.agent.session import Session
-from reactor.agent.tracking.marks import TrackedTurn, current_turn
+from reactor.agent.tracking.marks import TrackedTurn, current_turn, one_at_a_time
 from reactor.agent.tracking.rendezvous import Rendezvous
+from reactor.agent.turn import Turn
 from reactor.agent.updates import Update
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import TurnError, describe
@@ -21,6 +22,8 @@ from reactor.machine.five_rows import RESPONDING
 from reactor.machine.parts import INTERRUPT, Event
 from reactor.runtime.hooks import Hook
 from reactor.spelling import checks_keywords
+
+LEFT_EARLY = "the host left the turn before an answer"
 
 
 class Tracker:
@@ -37,15 +40,15 @@ class Tracker:
         see `turn.result`. The host's own error ends the turn `failed`, and leaves the block as itself.
         """
         driver = self._driver
-        async with self._one_turn:
-            with anyio.CancelScope(shield=True):  # Once it is accepted, only this block can end the turn.
+        async with one_at_a_time(self._one_turn, "turn"):
+            with self._seen_through():  # Once it is accepted, only this block can end the turn.
                 sent = await self._session.send(text, images=images)
             turn, scope = TrackedTurn(self._session, driver, sent.id, text), anyio.CancelScope()
             driver.on_step = lambda: scope.cancel() if sent.done else None
-            end: Event | None = Event(INTERRUPT, Stop(reason="the host left the turn before an answer"))
+            end: Event | None = Event(INTERRUPT, Stop(reason=LEFT_EARLY))
             outer = current_turn.set(turn)
             try:
-                await driver.until(lambda: sent.done or driver.conversation.turn)
+                await self._wait_for_start(sent)
                 if running := driver.conversation.turn:
                     turn.text = driver.conversation.messages[running.first].text
                 with scope:
@@ -59,8 +62,27 @@ class Tracker:
             finally:
                 current_turn.reset(outer)
                 driver.on_step = None
-                with anyio.CancelScope(shield=True):
+                with self._seen_through():
                     await self._finish(turn, end)
+
+    @contextlib.contextmanager
+    def _seen_through(self) -> Iterator[None]:
+        """Shield a turn's start or end. `Task.cancel()` passes any shield, and must leave no turn running."""
+        try:
+            with anyio.CancelScope(shield=True):
+                yield
+        except anyio.get_cancelled_exc_class():
+            self.interrupt(LEFT_EARLY)
+            raise
+
+    async def _wait_for_start(self, sent: Turn[Any]) -> None:
+        """A turn ahead of this one has no block: its task was cancelled while its message was on its way."""
+        driver = self._driver
+        await driver.until(lambda: sent.done or driver.conversation.turn)
+        if (ahead := self._session.turn) and ahead.id != sent.id:
+            ahead.interrupt(LEFT_EARLY)
+            await driver.until(lambda: ahead.done)
+            await self._wait_for_start(sent)
 
     async def _finish(self, turn: TrackedTurn, end: Event | None) -> None:
         driver = self._driver
