@@ -5,7 +5,7 @@ import contextvars
 import functools
 import os
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, get_args
 
 import anyio
 
@@ -21,12 +21,15 @@ from reactor.journal.store import Store
 from reactor.runtime.backends import current_backend
 from reactor.runtime.log import bound_log
 from reactor.runtime.tasks import Crew, Task, is_failure
+from reactor.spelling import did_you_mean
 
 if TYPE_CHECKING:
     from reactor.agent.agent import Agent
 
 MAX_ID_LENGTH = 512
 FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0
+
+WhenMissing = Literal["create", "raise", "wait"]
 
 
 class Sessions(Generic[OutputT]):
@@ -62,6 +65,7 @@ class Sessions(Generic[OutputT]):
         self._residents: dict[str, Resident] = {}
         self._alarms: dict[str, Callable[[], None]] = {}  # For each closed session that is due, its cancel.
         self._retries: dict[str, float] = {}  # For each that has failed, the last pause.
+        self._watchers: dict[str, set[anyio.Event]] = {}  # For each missing session, who waits for it.
         self._block: contextlib.AbstractAsyncContextManager[None] | None = None
         self._open = False
 
@@ -93,10 +97,15 @@ class Sessions(Generic[OutputT]):
             self._block = None
 
     @contextlib.asynccontextmanager
-    async def open(self, id: str) -> AsyncIterator[Session[OutputT]]:
+    async def open(self, id: str, *, when_missing: WhenMissing = "create") -> AsyncIterator[Session[OutputT]]:
         """The session with this id, new or resumed. Any number of tasks may have it open at once.
 
         Leaving the block, in any way, neither waits for the session's turn nor stops it.
+
+        Args:
+            id: Any text of 1 to 512 characters.
+            when_missing: If there is no such session, `create` makes it, `raise` raises `LookupError`, and
+                `wait` waits until another task of this pool has made it.
 
         Raises:
             DataError: The id is not text of 1 to 512 characters.
@@ -104,9 +113,10 @@ class Sessions(Generic[OutputT]):
             Closed: The pool is not open.
         """
         _check_id(id)
+        if when_missing != "create":
+            await self._find(id, when_missing)
         while True:
-            if not self._open:
-                raise Closed("the pool is not open; use it inside its `async with` block")
+            self._check_open()
             resident = self._residents.get(id) or self._admit(id)
             resident.holders += 1
             try:
@@ -120,6 +130,33 @@ class Sessions(Generic[OutputT]):
             await resident.gone.wait()
             if resident.error and not resident.opened:
                 raise resident.error
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise Closed("the pool is not open; use it inside its `async with` block")
+
+    async def _find(self, id: str, when_missing: WhenMissing) -> None:
+        if when_missing not in (known := get_args(WhenMissing)):
+            raise BuildError(f"when_missing cannot be {when_missing!r}{did_you_mean(when_missing, known)}")
+        self._check_open()
+        if id in self._residents:
+            return
+        # It watches first, since the session may be made while the store is being read.
+        self._watchers.setdefault(id, set()).add(made := anyio.Event())
+        try:
+            if await self.store.journal(id).read() or made.is_set():
+                return
+            if when_missing == "raise":
+                raise LookupError(f"there is no session {id!r}")
+            await made.wait()
+        finally:
+            self._watchers[id].remove(made)
+            if not self._watchers[id]:
+                del self._watchers[id]
+
+    def _wake_watchers(self, id: str) -> None:
+        for made in self._watchers.get(id, ()):
+            made.set()
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
@@ -168,6 +205,8 @@ class Sessions(Generic[OutputT]):
         while self._alarms:
             self._alarms.popitem()[1]()
         self._retries.clear()
+        for id in self._watchers:
+            self._wake_watchers(id)
         for task in self._crew.tasks:
             task.cancel()
         try:
@@ -184,6 +223,7 @@ class Sessions(Generic[OutputT]):
             driver = AgentDriver(agent, deps, approver, True)
         session = agent._session(driver, self.store.journal(id), (), id, self._log, self._log_data)
         resident = self._residents[id] = Resident(id, session)
+        self._wake_watchers(id)
         if was_due := id in self._alarms:
             self._alarms.pop(id)()
         # In the pool's context: the first request to open a session must not lend it its variables.

@@ -278,3 +278,33 @@ def test_the_pool_caps_evicts_suspends_and_resumes_on_each_backend(backend, tmp_
 
     anyio.run(main, backend=backend)
     assert answers(tmp_path, "a") == answers(tmp_path, "b") == ["yes"]
+
+
+async def test_a_missing_session_can_be_refused_without_being_created(office, tmp_path):
+    async with office.agent().sessions(tmp_path, idle_timeout=1) as sessions:
+        with pytest.raises(LookupError, match="no session 'a'"):
+            await sessions.open("a", when_missing="raise").__aenter__()
+        with pytest.raises(BuildError, match="did you mean 'raise'"):
+            await sessions.open("a", when_missing="rase").__aenter__()
+        assert (len(sessions), list(tmp_path.glob("a*"))) == (0, [])
+        await send(sessions, "a", "Hi.")
+        await anyio.sleep(5)
+        assert "a" not in sessions
+        async with sessions.open("a", when_missing="raise") as session:
+            assert session.messages[0].text == "Hi."
+
+
+async def test_a_wait_for_a_missing_session_ends_when_it_is_made_or_the_pool_closes(office, tmp_path):
+    async def watch(id):
+        async with sessions.open(id, when_missing="wait") as session:
+            return session.id, office.clock.now
+
+    async with office.agent().sessions(tmp_path) as sessions:
+        made, given_up, never = (asyncio.create_task(watch(id)) for id in "aab")
+        await anyio.sleep(5)
+        given_up.cancel()
+        await send(sessions, "a", "Hi.")
+        assert await made == ("a", 5)
+    with pytest.raises(Closed):
+        await never
+    assert not list(tmp_path.glob("b*"))
