@@ -1,6 +1,7 @@
 """The routes. Each request is authorized, then has its body read, and only then opens its session."""
 
 import contextlib
+import functools
 import inspect
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -16,16 +17,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from reactor import BuildError, Busy, Closed, DataError, Image, JournalError, Session, Sessions
+from reactor import BuildError, Busy, Closed, DataError, Image, JournalError, Reset, Session, Sessions, Update
 from reactor_handlers.web import wire
 
 Action = Literal["read", "send", "interrupt", "approve"]
 """What a request wants to do to a session."""
 
 Authorize = Callable[[Request, str, Action], bool | Awaitable[bool]]
-Handler = Callable[[Session[Any], Request, Any], Awaitable[Response]]
+Handler = Callable[[Any, Request, Any], Awaitable[Response]]
+"""Takes the session, the request and its body. Only a message creates a session: the others may get None."""
 
 FROM_A_RESET = ""  # No update has this cursor.
+NOTHING_YET = Reset("IDLE", (), "", (), cursor=FROM_A_RESET)
 STALLED_READER = 60  # Seconds for which a client may take nothing, before its stream lets the session go.
 
 
@@ -55,12 +58,12 @@ def session_app(
     sender = _Sender(min(max_queued, sessions.agent.limits.max_queued or max_queued))
     routes = [
         route("POST", "messages", "send", sender, wire.Send),
-        route("GET", "updates", "read", _updates),
+        route("GET", "updates", "read", functools.partial(_updates, sessions)),
         route("POST", "interrupt", "interrupt", _interrupt, wire.Interrupt),
         route("POST", "approvals", "approve", _answer, wire.Answer),
         route("GET", "history", "read", _history),
     ]
-    errors = dict.fromkeys((HTTPException, Busy, Closed, JournalError), _refusal)
+    errors = dict.fromkeys((HTTPException, Closed, JournalError), _refusal)
     return Starlette(routes=routes, exception_handlers=errors)
 
 
@@ -82,11 +85,16 @@ class _Gate(msgspec.Struct):
         if isinstance(body, wire.Send) and body.when_busy == "interrupt":
             await self._admit(request, id, "interrupt")
         async with contextlib.AsyncExitStack() as stack:
+            opening = self.sessions.open(id, when_missing="create" if self.action == "send" else "raise")
             try:
-                session = await stack.enter_async_context(self.sessions.open(id))
+                session = await stack.enter_async_context(opening)
+            except LookupError:
+                session = None
             except DataError as error:
                 raise HTTPException(400, str(error)) from None
             response = await self.handler(session, request, body)
+            if isinstance(events := getattr(response, "body_iterator", None), AsyncGenerator):
+                stack.push_async_callback(events.aclose)
             with contextlib.suppress(SendTimeoutError):
                 await response(scope, receive, send)
 
@@ -104,38 +112,64 @@ class _Sender:
         self._arriving: Counter[str] = Counter()
 
     async def __call__(self, session: Session[Any], _: Request, body: wire.Send) -> Response:
-        if len(session.queued) + self._arriving[session.id] >= self._limit:
-            raise HTTPException(429, f"the queue is full ({self._limit} messages)", {"Retry-After": "1"})
+        refusal = HTTPException(429, f"the queue is full ({self._limit} messages)", {"Retry-After": "1"})
+        arriving = self._arriving[session.id]
+        makes_room = body.when_busy == "interrupt" and session.turn is not None
+        full = len(session.queued) + arriving - makes_room >= self._limit
+        if full and (body.id is None or arriving >= self._limit):
+            raise refusal
+        # `reject` adds nothing to the queue, and still answers a repeated id with its turn.
+        when_busy = "reject" if full else body.when_busy
         images = [Image(each.data, each.media_type) for each in body.images]
         self._arriving[session.id] += 1
         try:
-            turn = await session.send(body.text, when_busy=body.when_busy, id=body.id, images=images)
+            turn = await session.send(body.text, when_busy=when_busy, id=body.id, images=images)
+        except Busy as error:
+            raise (refusal if full else HTTPException(409, str(error))) from None
         finally:
             self._arriving -= Counter([session.id])
         return wire.json_response({"turn": turn.id}, 202)
 
 
-async def _updates(session: Session[Any], request: Request, _: None) -> Response:
+async def _updates(
+    sessions: Sessions[Any], session: Session[Any] | None, request: Request, _: None
+) -> Response:
+    if request.method == "HEAD":  # It has no body to stream, and would never end.
+        return Response(media_type="text/event-stream")
     # A browser reconnects to the same URL, so its header is newer than the query.
     after = request.headers.get("last-event-id") or request.query_params.get("after", FROM_A_RESET)
-    return EventSourceResponse(_events(session, after), send_timeout=STALLED_READER)
+    updates = session.updates(after) if session else _once_created(sessions, request.path_params["session"])
+    return EventSourceResponse(_events(updates), send_timeout=STALLED_READER)
 
 
-async def _events(session: Session[Any], after: str) -> AsyncGenerator[ServerSentEvent, None]:
+async def _once_created(sessions: Sessions[Any], id: str) -> AsyncGenerator[Update, None]:
+    yield NOTHING_YET
+    async with (
+        sessions.open(id, when_missing="wait") as session,
+        contextlib.aclosing(session.updates()) as updates,
+    ):
+        async for update in updates:
+            yield update
+
+
+async def _events(updates: AsyncGenerator[Update, None]) -> AsyncGenerator[ServerSentEvent, None]:
     yield ServerSentEvent(retry=1000)
     with contextlib.suppress(Closed, JournalError):  # The client reconnects, which reopens the session.
-        async with contextlib.aclosing(session.updates(after)) as updates:
+        async with contextlib.aclosing(updates):
             async for update in updates:
                 data = msgspec.json.encode(wire.for_clients(update)).decode()
                 yield ServerSentEvent(data, id=update.cursor)
 
 
-async def _interrupt(session: Session[Any], _: Request, body: wire.Interrupt) -> Response:
-    session.interrupt(body.reason, delivered=body.delivered)
+async def _interrupt(session: Session[Any] | None, _: Request, body: wire.Interrupt) -> Response:
+    if session:
+        session.interrupt(body.reason, delivered=body.delivered)
     return wire.json_response({}, 202)
 
 
-async def _answer(session: Session[Any], _: Request, body: wire.Answer) -> Response:
+async def _answer(session: Session[Any] | None, _: Request, body: wire.Answer) -> Response:
+    if session is None:
+        raise HTTPException(404, f"no approval {body.id!r} is waiting")
     try:
         if body.approve:
             await session.approve(body.id)
@@ -146,7 +180,9 @@ async def _answer(session: Session[Any], _: Request, body: wire.Answer) -> Respo
     return wire.json_response({})
 
 
-async def _history(session: Session[Any], _: Request, __: None) -> Response:
+async def _history(session: Session[Any] | None, _: Request, __: None) -> Response:
+    if session is None:
+        return wire.json_response(NOTHING_YET)
     async with contextlib.aclosing(session.updates(FROM_A_RESET)) as updates:
         return wire.json_response(wire.for_clients(await anext(updates)))
 
@@ -154,7 +190,5 @@ async def _history(session: Session[Any], _: Request, __: None) -> Response:
 async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return wire.json_response({"error": error.detail}, error.status_code, error.headers)
-    if isinstance(error, Busy):
-        return wire.json_response({"error": str(error)}, 409)
     # The cause may name a path or a database, which is not the client's to see.
     return wire.json_response({"error": "the session is not available"}, 503, {"Retry-After": "1"})

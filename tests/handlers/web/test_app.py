@@ -97,7 +97,8 @@ async def history(client, id="ann"):
 
 async def start(client, text="Hi"):
     """Send a message, and return the cursor from before it."""
-    cursor = (await history(client))["cursor"]
+    async with client.sessions.open("ann"):
+        cursor = (await history(client))["cursor"]
     assert (await client.post("/ann/messages", json={"text": text})).status_code == 202
     return cursor
 
@@ -292,6 +293,47 @@ async def test_a_burst_of_messages_cannot_overfill_the_queue_or_block_stop(serve
         await texts_when_idle(client)
         model.go.set()
         await start(client)
+
+
+async def test_a_full_queue_still_answers_a_repeated_id_and_takes_an_interrupting_message(serve):
+    async def post(id, **more):
+        response = await client.post("/ann/messages", json={"text": id, "id": id, **more})
+        return response.json().get("turn", response.status_code)
+
+    async with serve(Agent(model := Slow()), max_queued=1) as client:
+        await post("a")
+        await model.halfway.wait()
+        assert [await post(id) for id in "bcbac"] == [2, 429, 2, 1, 429]
+        assert await post("d", when_busy="interrupt") == 3
+        model.go.set()
+        assert await texts_when_idle(client) == ["a", "One ", "b", "One two.", "d", "One two."]
+
+
+async def test_only_a_message_creates_a_session(serve, tmp_path):
+    async with serve(Agent(ScriptedModel())) as client:
+        before = list(tmp_path.rglob("*"))
+        assert await read(client, "reset") == [empty := await history(client)]
+        assert (empty["state"], empty["messages"]) == ("IDLE", [])
+        assert (await client.post("/ann/interrupt", json={})).status_code == 202
+        assert (await client.post("/ann/approvals", json={"id": "c1", "approve": True})).status_code == 404
+        assert (len(client.sessions), list(tmp_path.rglob("*"))) == (0, before)
+
+
+async def test_a_stream_that_opens_before_its_session_exists_misses_nothing(serve, clock):
+    async with serve(Agent(ScriptedModel("Hello."))) as client:
+        reading = asyncio.create_task(read(client, "turn_ended"))
+        await anyio.sleep(1)
+        await client.post("/ann/messages", json={"text": "Hi"})
+        updates = await reading
+        await anyio.sleep(100)
+        assert "ann" not in client.sessions  # The stream has let it go.
+    assert [each["message"]["text"] for each in updates if each["kind"] == "message"] == ["Hi", "Hello."]
+
+
+async def test_a_head_request_for_the_stream_ends(serve, clock):
+    async with serve(Agent(ScriptedModel())) as client:
+        with anyio.fail_after(1):
+            assert (await client.head("/ann/updates")).status_code == 200
 
 
 async def test_reject_is_a_conflict_while_a_turn_runs(serve):
