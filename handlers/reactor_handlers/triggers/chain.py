@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from reactor import Result, Session
-from reactor_handlers.triggers.firing import Firing, Said, completed
+from reactor_handlers.triggers.firing import Firing, Said, completed, fingerprint
 
 
 def _text_if_done(result: Result[Any]) -> Said:
@@ -26,6 +26,7 @@ async def results(
     numbers = itertools.count(1)
     async with contextlib.aclosing(session.results()) as finished:
         async for result in finished:
-            id = f"result:{session.id}:{next(numbers)}"
+            # Two agents' sessions may have the same id, as when each is named after its user.
+            id = f"result:{session.id}:{next(numbers)}:{fingerprint(result.text)}"
             if (said := message(result)) is not None:
                 yield completed(said, id=id, source="agent")

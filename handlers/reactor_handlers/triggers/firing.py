@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from typing import Any, Literal, get_args
 
-from reactor import BuildError, Busy, DataError, JournalError, ReactorWarning, Session, Sessions, did_you_mean
+from reactor import BuildError, Busy, Closed, ReactorWarning, Session, Sessions, did_you_mean
 
 Overlap = Literal["queue", "skip", "steer", "interrupt", "notify"]
 
@@ -23,6 +24,7 @@ class Firing:
         when_busy: If a turn is running, `queue` waits for a turn of its own, `skip` is dropped, `steer` joins
             that turn and `interrupt` ends it. `notify` joins a running turn, and never starts one.
         on_failure: Called with the error if it cannot be delivered, for a sender that can try again.
+            In a pool, such a firing does not wait for room in a full queue.
     """
 
     text: str
@@ -52,6 +54,11 @@ def completed(said: Firing | str, **defaults: Any) -> Firing:
     """A firing, with the defaults in the fields that it leaves open."""
     firing = said if isinstance(said, Firing) else Firing(said)
     return dataclasses.replace(firing, **{k: v for k, v in defaults.items() if getattr(firing, k) is None})
+
+
+def fingerprint(text: str) -> str:
+    """A part for an id, which tells apart two firings that would otherwise share one."""
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
 
 
 async def deliver(
@@ -92,12 +99,20 @@ async def deliver(
 
 
 async def _send_in_pool(firing: Firing, pool: Sessions[Any]) -> None:
-    if firing.session is None:
-        raise BuildError("to deliver to a pool, pass session=, or give each Firing a session")
     try:
+        if firing.session is None:
+            raise BuildError("to deliver to a pool, pass session=, or give each Firing a session")
         async with pool.open(firing.session) as session:
+            limit = pool.agent.limits.max_queued
+            would_wait = (
+                limit and len(session.queued) >= limit and firing.when_busy not in ("skip", "interrupt")
+            )
+            if would_wait and firing.on_failure:  # Waiting would hold up every other session's messages.
+                raise Busy(f"the queue of session {session.id!r} is full")
             await _send(firing, session)
-    except (JournalError, DataError) as error:
+    except Exception as error:
+        if isinstance(error, Closed) or (firing.session is None and not firing.on_failure):
+            raise
         if firing.on_failure:
             firing.on_failure(error)
         warnings.warn(f"a {firing.source} message was not delivered: {error}", ReactorWarning, stacklevel=1)

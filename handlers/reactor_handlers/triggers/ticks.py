@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import hashlib
 import math
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
@@ -13,7 +12,7 @@ import anyio
 
 from reactor import BuildError
 from reactor_handlers.extras import needs_extra
-from reactor_handlers.triggers.firing import Firing, Said, completed
+from reactor_handlers.triggers.firing import Firing, Said, completed, fingerprint
 
 LONGEST_SLEEP = 60  # A sleep does not count the time for which the machine itself sleeps.
 
@@ -107,8 +106,7 @@ class _Schedule:
             if said is not None:
                 firing = completed(said, source="schedule")
                 # The text tells apart two schedules that tick together.
-                digest = hashlib.sha256(ascii(firing.text).encode()).hexdigest()[:12]
-                yield completed(firing, id=f"schedule:{tick:.3f}:{digest}")
+                yield completed(firing, id=f"schedule:{tick:.3f}:{fingerprint(firing.text)}")
             await anyio.lowlevel.checkpoint()
             tick = self.ticks.after(tick)
 

@@ -147,7 +147,8 @@ class _Delivery:
         self.answer: Answer | None = None
 
     def fail(self, error: Exception) -> None:
-        self.answer = (422, "no session can take this") if isinstance(error, DataError) else _NOT_ACCEPTED
+        for_good = isinstance(error, BuildError | DataError)
+        self.answer = (422, "no session can take this") if for_good else _NOT_ACCEPTED
         if self.firing.on_failure:
             self.firing.on_failure(error)
 

@@ -4,7 +4,7 @@ import sys
 import anyio
 import pytest
 
-from reactor import Agent, BuildError, MemoryJournal, ReactorWarning, load
+from reactor import Agent, BuildError, Closed, FolderStore, MemoryJournal, ReactorWarning, load
 from reactor.testing import ScriptedModel
 from reactor_handlers.triggers import Firing, deliver, results
 from tests.samples import ROOT
@@ -64,6 +64,30 @@ async def test_one_damaged_session_does_not_stop_the_trigger(clock, tmp_path):
         with pytest.warns(ReactorWarning, match=r"not delivered.*bad\.jsonl"):
             await deliver(each_second(Firing("News.", session="bad"), "News."), sessions, session="good")
     assert len(load(tmp_path / "good.jsonl").results) == 1
+
+
+async def test_any_error_of_one_sessions_store_is_a_warning_but_a_closed_pool_is_not(clock, tmp_path):
+    class Sharded(FolderStore):
+        def journal(self, id):
+            if id == "bad":
+                raise ConnectionError("its shard is down")
+            return super().journal(id)
+
+    async with slow_agent().sessions(Sharded(tmp_path)) as sessions:
+        with pytest.warns(ReactorWarning, match="its shard is down"):
+            await deliver(each_second(Firing("News.", session="bad"), "News."), sessions, session="good")
+    assert len(load(tmp_path / "good.jsonl").results) == 1
+    with pytest.raises(Closed):
+        await deliver(each_second("News."), sessions, session="good")
+
+
+async def test_two_agents_whose_sessions_share_an_id_are_both_heard(clock):
+    async with slow_agent().session() as editor:
+        for answer in ("Prices.", "Reviews."):
+            async with Agent(ScriptedModel(answer)).session(id="ann") as session:
+                await session.send("Look it up.")
+            await deliver(results(session), editor)
+    assert [message.text for message in editor.messages if message.source] == ["Prices.", "Reviews."]
 
 
 async def test_mistakes_are_named(clock, tmp_path):

@@ -10,7 +10,7 @@ import standardwebhooks
 from starlette.applications import Starlette
 from starlette.routing import Route
 
-from reactor import Agent, BuildError, ReactorWarning, load
+from reactor import Agent, BuildError, Limits, ReactorWarning, load
 from reactor.testing import ScriptedModel
 from reactor_handlers.triggers import Firing, Webhook, deliver
 
@@ -34,14 +34,15 @@ def client_of(webhook):
 @pytest.fixture
 def serving(clock, tmp_path):
     @contextlib.asynccontextmanager
-    async def serve(message=by_session, **options):
+    async def serve(message=by_session, session="a", **options):
         async def post(body, headers=None):
             headers = signed(body) if headers is None else headers
             return (await client.post("/", content=body, headers=headers)).status_code
 
         webhook = Webhook(SECRET, message, **options)
-        async with Agent(ScriptedModel("Noted.", repeat=True)).sessions(tmp_path) as sessions:
-            delivering = asyncio.create_task(deliver(webhook, sessions, session="a"))
+        agent = Agent(ScriptedModel("Noted.", delay=5, repeat=True), limits=Limits(max_queued=2))
+        async with agent.sessions(tmp_path) as sessions:
+            delivering = asyncio.create_task(deliver(webhook, sessions, session=session))
             async with client_of(webhook) as client:
                 yield post
             assert delivering.cancel()
@@ -127,6 +128,19 @@ async def test_a_message_that_is_not_journalled_is_never_answered_as_accepted(se
     async with serving() as post:
         with pytest.warns(ReactorWarning):
             assert [await post(b'{"session": "%s"}' % id) for id in (b"bad", b"", b"good")] == [503, 422, 202]
+
+
+async def test_one_sessions_full_queue_holds_up_no_other(serving, clock):
+    async with serving() as post:
+        with pytest.warns(ReactorWarning, match="queue of session 'a' is full"):
+            statuses = [await post(b'{"session": "a", "n": %d}' % n) for n in range(4)]
+        assert (statuses, await post(b'{"session": "b"}'), clock.now) == ([202, 202, 202, 503], 202, 0)
+
+
+async def test_a_delivery_that_names_no_session_does_not_stop_the_trigger(serving):
+    async with serving(session=None) as post:
+        with pytest.warns(ReactorWarning, match="give each Firing a session"):
+            assert [await post(body) for body in (b'{"session": null}', BODY)] == [422, 202]
 
 
 async def test_with_nobody_delivering_the_sender_is_told_to_try_again(clock):
