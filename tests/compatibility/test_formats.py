@@ -1,0 +1,35 @@
+"""The samples here are what users have stored. They are never rewritten; a new format gets new ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from examples.order import Order, order
+from reactor import Agent, load, tool
+from reactor.testing import ScriptedModel
+
+HERE = Path(__file__).parent
+
+
+def test_an_agents_journal_of_version_1_gives_the_same_conversation():
+    saved = load(HERE / "agent-v1.jsonl")
+    expected = json.loads((HERE / "agent-v1.expected.json").read_text(encoding="utf-8"))
+    assert json.loads(msgspec.json.encode(list(saved.messages))) == expected["messages"]
+    assert [[result.outcome, result.error, result.steps] for result in saved.results] == expected["results"]
+
+
+async def test_an_agents_journal_of_version_1_goes_on(tmp_path):
+    async def pay(to: str):
+        return f"paid {to}"
+
+    agent = Agent(ScriptedModel("Done."), tools=[tool(pay)])
+    async with agent.session(journal=shutil.copy(HERE / "agent-v1.jsonl", tmp_path)) as session:
+        await session.approve("last")
+    assert [message.text for message in session.messages[-2:]] == ["paid z", "Done."]
+
+
+def test_a_machines_journal_of_version_1_gives_the_same_context():
+    saved = load(HERE / "machine-v1.jsonl", order)
+    assert (saved.state, saved.context) == ("paid", Order(1, "receipt-17"))
