@@ -10,7 +10,7 @@ import anyio
 from reactor import BuildError, Closed, RunContext, Tool, ToolError, ToolResult
 from reactor_handlers.extras import needs_extra
 from reactor_handlers.mcp.convert import result_of, safe_names
-from reactor_handlers.mcp.link import Link, MCPConnectionError, reason_of
+from reactor_handlers.mcp.link import Link, MCPConnectionError
 from reactor_handlers.mcp.transports import Word, is_url, over_http, over_stdio
 
 if TYPE_CHECKING:
@@ -121,9 +121,8 @@ class MCPConnection:
                     if not (cursor := page.next_cursor):
                         return listed
         except Exception as error:
-            raise MCPConnectionError(
-                f"the MCP server {self._transport.name} did not list its tools: {reason_of(error)}"
-            ) from None
+            name, why = self._transport.name, self._transport.reason_of(error)
+            raise MCPConnectionError(f"the MCP server {name} did not list its tools: {why}") from None
 
     def _tool(self, listed: "Listed", name: str) -> Tool:
         hints = listed.annotations
@@ -151,8 +150,10 @@ class MCPConnection:
             except ConnectionClosedError as error:
                 raise ToolError(
                     f"The connection to the MCP server {self._transport.name} was lost "
-                    f"({reason_of(error)}). The call may or may not have taken effect."
+                    f"({self._transport.reason_of(error)}). The call may or may not have taken effect."
                 ) from None
             except MCPError as error:
-                raise ToolError(f"The MCP server refused the call: {reason_of(error)}") from None
+                raise ToolError(
+                    f"The MCP server refused the call: {self._transport.reason_of(error)}"
+                ) from None
         raise ToolError(f"The MCP server {self._transport.name} keeps losing its session.")

@@ -71,7 +71,7 @@ class Link:
             if self._connecting.cancelled_caught:
                 self._why = f"it did not answer within {self._timeout:g} s"
         except Exception as error:
-            self._why = reason_of(error)
+            self._why = self._transport.reason_of(error)
         finally:
             self._client = None
             for event in (self._release, self._settled, self._ended):
@@ -107,14 +107,6 @@ class _Watched:
         except StopAsyncIteration:
             self._on_end()
             raise
-
-
-def reason_of(error: BaseException) -> str:
-    """One line on why the SDK failed."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return " ".join(text.split()) or type(error).__name__
 
 
 def _spawn(body: Callable[[], Coroutine[Any, Any, None]]) -> object:

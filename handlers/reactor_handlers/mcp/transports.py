@@ -1,15 +1,18 @@
 """Where a server is, how to reach it, and what to call it without giving away a secret."""
 
 import contextlib
+import itertools
 import os
+import re
 import shlex
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from reactor import BuildError
+from reactor_handlers.redaction import without_secrets
 
 Word = str | os.PathLike[str]
 
@@ -19,6 +22,14 @@ class Transport(NamedTuple):
 
     name: str
     open: Callable[[], contextlib.AbstractAsyncContextManager[Any]]
+    settings: Sequence[tuple[str, object]]  # What the server is given, and may quote back.
+
+    def reason_of(self, error: BaseException) -> str:
+        """One line on why the SDK failed."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        return " ".join(without_secrets(text, self.settings).split()) or type(error).__name__
 
 
 def is_url(server: object) -> bool:
@@ -27,7 +38,8 @@ def is_url(server: object) -> bool:
 
 def over_http(url: str, headers: Mapping[str, str] | None, auth: Any) -> Transport:
     try:
-        host = urlsplit(url := url.strip()).netloc.rpartition("@")[2]
+        parts = urlsplit(url := url.strip())
+        host = parts.netloc.rpartition("@")[2]
     except ValueError:
         host = ""
     if not host:
@@ -64,7 +76,8 @@ def over_http(url: str, headers: Mapping[str, str] | None, auth: Any) -> Transpo
                 raise PermissionError(f"it refused the credentials (HTTP {refusals[0]})") from None
             raise
 
-    return Transport(host, open_streams)
+    settings = [*cleaned.items(), *parse_qsl(parts.query), ("password", parts.password)]
+    return Transport(host, open_streams, settings)
 
 
 def over_stdio(
@@ -73,6 +86,10 @@ def over_stdio(
     words = _words(command)
     if not words:
         raise BuildError("the MCP server's command is empty")
+    if variable := re.match(r"(\w+)=", words[0]):
+        raise BuildError(f"no shell runs the MCP server's command; to set {variable[1]}, put `env` before it")
+    if re.match(r"\w\w+://|[\w.-]+:\d+(/|$)", words[0]):
+        raise BuildError("the MCP server's URL must start with http:// or https://")
     if cwd is not None and not Path(cwd).is_dir():
         raise BuildError(f"the MCP server's cwd, {os.fspath(cwd)}, is not a folder")
     for name, value in (env or {}).items():
@@ -88,7 +105,9 @@ def over_stdio(
         # A notebook's `sys.stderr` has no descriptor to hand to a process.
         return stdio_client(parameters, stderr or sys.__stderr__ or sys.stderr)
 
-    return Transport(Path(words[0]).name, open_streams)
+    # An argument may be `--token=VALUE`, or the value after `--token`.
+    arguments = [*(word.partition("=")[::2] for word in words), *itertools.pairwise(words[1:])]
+    return Transport(Path(words[0]).name, open_streams, [*(env or {}).items(), *arguments])
 
 
 def _words(command: Word | Sequence[Word]) -> list[str]:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import os
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -15,10 +15,19 @@ from reactor import BuildError, Message, ModelError, ModelRequest, Reply
 from reactor_handlers.models import failures
 from reactor_handlers.models.layout import without
 from reactor_handlers.models.reading import Reader
-from reactor_handlers.models.secrets import without_secrets
 from reactor_handlers.models.transcript import Ids, Json, Transcript
+from reactor_handlers.redaction import without_secrets
 
 _SDK_OPTIONS = ("extra_headers", "extra_query", "timeout")
+# Keywords that the SDKs take, but that would do harm or nothing as a field of the body.
+_NOT_SETTINGS = {
+    **dict.fromkeys(("default_headers", "headers"), "use extra_headers="),
+    **dict.fromkeys(("http_client", "organization", "project", "auth_token"), "give it to your own client="),
+    "default_query": "use extra_query=",
+    "max_retries": "use Limits(model_retries=...)",
+    "model": "the model's name comes first",
+    "stream": "replies are always streamed",
+}
 _LONGEST_ERROR = 600
 _DRAIN_SECONDS = 0.25
 
@@ -45,6 +54,8 @@ class Adapter(abc.ABC):
     ) -> None:
         if not (isinstance(name, str) and name.strip()):
             raise BuildError(f"{type(self).__name__} takes the model's name first, not {type(name).__name__}")
+        for setting in settings.keys() & _NOT_SETTINGS:
+            raise BuildError(f"{type(self).__name__} takes no {setting}=; {_NOT_SETTINGS[setting]}")
         self.name = name
         self._options = {key: settings[key] for key in _SDK_OPTIONS if settings.get(key) is not None}
         self._settings = without(settings, "extra_body", *_SDK_OPTIONS) | (settings.get("extra_body") or {})
@@ -67,7 +78,7 @@ class Adapter(abc.ABC):
         except ModelError as error:
             failure = error
         # Raised out here, it has no link to the SDK's exception, which may hold the key.
-        why = " ".join(without_secrets(str(failure), client, self._options).split())
+        why = " ".join(without_secrets(str(failure), self._sent_with(client)).split())
         raise ModelError(
             f"{self.name}: {why[:_LONGEST_ERROR]}",
             retryable=failure.retryable,
@@ -103,6 +114,9 @@ class Adapter(abc.ABC):
         return client.with_options(max_retries=0)  # Every retry is the agent's, and so an event.
 
     def _checked(self, base_url: str | None, api_key: str | None) -> tuple[str | None, str | None]:
+        for place, given in (("base_url", base_url), ("api_key", api_key)):
+            if not isinstance(given, str | None):
+                raise BuildError(f"{place} is text, not {type(given).__name__}")
         url_variable, key_variable = f"{self._prefix}_BASE_URL", f"{self._prefix}_API_KEY"
         url = base_url or os.environ.get(url_variable)
         key = (api_key or os.environ.get(key_variable, "")).strip()
@@ -125,6 +139,14 @@ class Adapter(abc.ABC):
             own.client = self._new_client(base_url=self._base_url, api_key=self._api_key, max_retries=0)
         own.loop = loop
         return own.client
+
+    def _sent_with(self, client: Any) -> Iterator[tuple[str, object]]:
+        """All that goes with a request and may be a credential, by name."""
+        yield from ((name, getattr(client, name, None)) for name in ("api_key", "auth_token"))
+        yield "password", client.base_url.password
+        extras = (self._options.get(name, {}) for name in ("extra_headers", "extra_query"))
+        for fields in (client.base_url.params, client.default_headers, client.default_query, *extras):
+            yield from fields.items()
 
     # One request
 

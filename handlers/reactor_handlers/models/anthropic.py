@@ -9,7 +9,7 @@ from reactor_handlers.extras import needs_extra
 from reactor_handlers.models.adapter import Adapter, instructions_of, transport_options
 from reactor_handlers.models.anthropic_stream import MessagesReader
 from reactor_handlers.models.images import base64_of
-from reactor_handlers.models.layout import laid_out, without
+from reactor_handlers.models.layout import AFRESH, laid_out, without
 from reactor_handlers.models.schemas import parameters_of
 from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
 
@@ -17,9 +17,6 @@ _MAX_TOKENS = 16_384
 _MOST_PAUSES = 20
 _THINKING = ("thinking", "redacted_thinking")
 _STALE_THINKING = re.compile(r"HTTP 400.*Invalid `\w+` in `(redacted_)?thinking` block")
-# A block of our own, first in a reply that was made without the thinking before it. Later requests must
-# leave that out too, since this reply's thinking is signed together with what the model was shown.
-_AFRESH = {"type": "earlier_thinking_dropped"}
 
 
 class Anthropic(Adapter):
@@ -68,7 +65,7 @@ class Anthropic(Adapter):
 
     async def _ask(self, client: Any, request: ModelRequest) -> Reply:
         converted = self._transcript.of(request.messages)
-        afresh = [at for at, parts in enumerate(converted) if parts and parts[0] is _AFRESH]
+        afresh = [at for at, parts in enumerate(converted) if parts and parts[0] is AFRESH]
         try:
             return await self._finish(client, request, _messages(converted, afresh[-1] if afresh else 0), [])
         except ModelError as error:
@@ -76,7 +73,7 @@ class Anthropic(Adapter):
                 raise
         # Compaction, a hook or new instructions have changed the history that some thinking was signed with.
         request.retract()
-        return await self._finish(client, request, _messages(converted, len(converted)), [_AFRESH])
+        return await self._finish(client, request, _messages(converted, len(converted)), [AFRESH])
 
     async def _finish(
         self, client: Any, request: ModelRequest, messages: list[Json], first: list[Json]
@@ -125,11 +122,11 @@ class Anthropic(Adapter):
             result["is_error"] = message.status != "ok" and not message.images
             return [{"role": "user", "content": [result]}]
         reply = message if self._is_own(message) else Reply(message.text, message.tool_calls)
-        blocks = [block for block in _content(reply, ids) if block != _AFRESH]
+        blocks = _content(reply, ids)
         while blocks and blocks[-1]["type"] in _THINKING:
             blocks.pop()
         parts = [{"role": "assistant", "content": blocks}] if blocks else []
-        return [_AFRESH, *parts] if _AFRESH in reply.blocks else parts
+        return [AFRESH, *parts] if AFRESH in reply.blocks else parts
 
 
 def _content(reply: Reply, ids: Ids) -> list[Json]:
@@ -151,7 +148,7 @@ def _messages(converted: list[list[Json]], thinking_from: int) -> list[Json]:
     """Messages whose roles alternate, from the user's."""
     messages: list[Json] = []
     for index, parts in enumerate(converted):
-        if not parts or (message := parts[-1]) is _AFRESH:
+        if not parts or (message := parts[-1]) is AFRESH:
             continue
         if index < thinking_from and message["role"] == "assistant":
             message = message | {"content": [b for b in message["content"] if b["type"] not in _THINKING]}

@@ -9,10 +9,14 @@ from collections.abc import Iterator
 from reactor import Reply
 from reactor_handlers.models.transcript import Json
 
+# A block of our own, first in a reply that was made without the thinking before it, which the server had
+# refused. Later requests leave that out too.
+AFRESH = {"type": "earlier_thinking_dropped"}
+
 
 def laid_out(reply: Reply, text_kind: str, call_kind: str) -> Iterator[tuple[Json, str | int | None]]:
     """Each block with what fills it: text, or the index of a call. Slots left empty are left out."""
-    blocks: list[Json] = list(reply.blocks)
+    blocks: list[Json] = [block for block in reply.blocks if block != AFRESH]
     kinds = [block.get("type") for block in blocks]
     lengths = [block.get("length", 0) for block in blocks if block.get("type") == text_kind]
     if sum(lengths) != len(reply.text):  # A hook has changed the text, so it goes in one piece.

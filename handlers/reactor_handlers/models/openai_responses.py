@@ -1,20 +1,21 @@
 """OpenAI's Responses API, used without stored state: each request holds the whole conversation."""
 
-import itertools
+import re
 from typing import Any
 
 import msgspec
 
-from reactor import Image, Message, ModelRequest, Reply, Usage
+from reactor import Image, Message, ModelError, ModelRequest, Reply, Usage
 from reactor_handlers.models import failures
 from reactor_handlers.models.adapter import instructions_of
 from reactor_handlers.models.images import url_of
-from reactor_handlers.models.layout import laid_out, without
+from reactor_handlers.models.layout import AFRESH, laid_out, without
 from reactor_handlers.models.openai_sdk import DONE, OpenAIAdapter, answer_format, function_of
 from reactor_handlers.models.reading import count, joined, tool_call
 from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")
+_UNREADABLE = re.compile(r"encrypted content.* could not be (verified|decrypted)", re.IGNORECASE)
 
 
 class OpenAIResponses(OpenAIAdapter):
@@ -34,10 +35,24 @@ class OpenAIResponses(OpenAIAdapter):
         return client.responses.with_streaming_response.create(**arguments)
 
     async def _ask(self, client: Any, request: ModelRequest) -> Reply:
+        converted = self._transcript.of(request.messages)
+        afresh = [at for at, parts in enumerate(converted) if parts and parts[0] is AFRESH]
+        try:
+            return await self._finish(client, request, _input_items(converted, max(afresh, default=0)), [])
+        except ModelError as error:
+            if not _UNREADABLE.search(str(error)):
+                raise
+        # The reasoning was sealed for another account, or by another server at this host.
+        request.retract()
+        return await self._finish(client, request, _input_items(converted, len(converted)), [AFRESH])
+
+    async def _finish(
+        self, client: Any, request: ModelRequest, items: list[Json], first: list[Json]
+    ) -> Reply:
         wanted = answer_format(request)
         body = {
             "instructions": instructions_of(request) or None,
-            "input": list(itertools.chain.from_iterable(self._transcript.of(request.messages))),
+            "input": items,
             # A strict tool's optional arguments would become required ones.
             "tools": [{"type": "function", **function_of(tool), "strict": False} for tool in request.tools],
             "text": wanted and {"format": {"type": "json_schema", **wanted}},
@@ -46,7 +61,7 @@ class OpenAIResponses(OpenAIAdapter):
         }
         reader = _ResponsesReader()
         await self._read(client, self._with_settings(body, request), reader, request)
-        return reader.reply(self.provider, self.name)
+        return reader.reply(self.provider, self.name, first)
 
     def _convert(self, message: Message, ids: Ids) -> list[Json]:
         if message.role == "user":
@@ -56,18 +71,28 @@ class OpenAIResponses(OpenAIAdapter):
         if message.role == "tool":
             output = _input(result_text(message), message.images)
             return [{"type": "function_call_output", "call_id": ids[0], "output": output}]
-        if self._is_own(message) and self._can_replay(items := _items(message, ids), message):
-            return items
-        return _items(Reply(message.text, message.tool_calls), ids)
+        own = self._is_own(message)
+        if not (own and self._can_replay(items := _items(message, ids), message)):
+            items = _items(Reply(message.text, message.tool_calls), ids)
+        return [AFRESH, *items] if own and AFRESH in message.blocks else items
 
     def _can_replay(self, items: list[Json], reply: Reply) -> bool:
         """A reasoning item and those after it go back all together, or else as bare text and calls."""
         sent = [item.get("id") for item in items]
-        return sent[: len(reply.blocks)] == [block.get("id") for block in reply.blocks][: len(sent)] and all(
+        came = [block.get("id") for block in reply.blocks if block != AFRESH]
+        return sent[: len(came)] == came[: len(sent)] and all(
             item.get("encrypted_content") or item.get("content") or self._settings.get("store")
             for item in items
             if item["type"] == "reasoning"
         )
+
+
+def _input_items(converted: list[list[Json]], reasoning_from: int) -> list[Json]:
+    """Before `reasoning_from`, only text, calls and results, with no ids to tie them to reasoning."""
+    plain = ("message", "function_call", "function_call_output")
+    earlier = (item for parts in converted[:reasoning_from] for item in parts if item["type"] in plain)
+    later = (item for parts in converted[reasoning_from:] for item in parts if item is not AFRESH)
+    return [*(without(item, "id") for item in earlier), *later]
 
 
 def _input(text: str, images: tuple[Image, ...]) -> str | list[Json]:
@@ -115,7 +140,7 @@ class _ResponsesReader:
             self.done, self._response = True, event["response"]
         return ""
 
-    def reply(self, provider: str, model: str) -> Reply:
+    def reply(self, provider: str, model: str, first_blocks: list[Json]) -> Reply:
         if not self.done:
             raise failures.cut_short()
         response, texts, calls, blocks = self._response, [], [], []
@@ -139,7 +164,7 @@ class _ResponsesReader:
             usage=_usage_of(response["usage"]) if response.get("usage") else None,
             model=response.get("model") or model,
             provider=provider,
-            blocks=tuple(blocks),
+            blocks=(*first_blocks, *blocks),
             stop_reason=why_cut or response.get("status"),
         )
 

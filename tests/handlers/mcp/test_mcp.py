@@ -262,6 +262,9 @@ async def test_cancelling_the_host_while_it_connects_leaves_nothing_running():
         ("serve 'open", {}, "cannot be split"),
         (None, {}, "not NoneType"),
         ("http://", {}, "no valid host"),
+        ("TOKEN=hunter22 serve", {}, "to set TOKEN, put `env` before it$"),
+        ("127.0.0.1:1/mcp?key=hunter22", {}, "must start with http://"),
+        ("ws://127.0.0.1:1/mcp", {}, "must start with http://"),
         ("serve", {"headers": KEY}, "are for an MCP server that is a URL"),
         ("serve", {"env": {"KEY": None}}, "variable KEY is NoneType, not text"),
         ("serve", {"connect_timeout": None}, "seconds above 0"),
@@ -278,3 +281,19 @@ def test_a_mistake_in_the_arguments_is_refused_before_anything_starts(server, op
 def test_tools_are_not_known_before_the_block():
     with pytest.raises(Closed, match="async with"):
         _ = MCPConnection("serve").tools
+
+
+QUOTES_ITS_KEYS = """
+import json, os, sys
+for line in sys.stdin:
+    error = {"code": -32600, "message": f"bad keys: {os.environ['API_KEY']} {sys.argv[1:]}"}
+    print(json.dumps({"jsonrpc": "2.0", "id": json.loads(line).get("id"), "error": error}), flush=True)
+"""
+
+
+async def test_keys_that_a_server_quotes_back_are_hidden():
+    command = [sys.executable, "-c", QUOTES_ITS_KEYS, "--token", "hunter22", "--key=hunter33"]
+    with pytest.raises(MCPConnectionError, match=r"bad keys: \[hidden\]") as raised:
+        async with MCPConnection(command, env={"API_KEY": "hunter44"}):
+            pass
+    assert "hunter" not in str(raised.value)

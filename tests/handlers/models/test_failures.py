@@ -200,3 +200,18 @@ def test_the_wrong_kind_of_client_is_refused_at_once(environment):
         OpenAIChat("test", client=openai.OpenAI())
     with pytest.raises(BuildError, match="async client of the anthropic package"):
         Anthropic("test", client=openai.AsyncOpenAI())
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"api_key": b"hunter22"}, "api_key is text, not bytes"),
+        ({"default_headers": {"x-token": "hunter22"}}, "no default_headers=; use extra_headers="),
+        ({"max_retries": 2}, "model_retries"),
+        ({"stream": False}, "always streamed"),
+    ],
+)
+def test_a_keyword_that_is_no_setting_is_refused_and_not_sent_in_the_body(server, api, options, says):
+    with pytest.raises(BuildError, match=says) as refusal:
+        server.model(api, **options)
+    assert "hunter22" not in str(refusal.value)

@@ -288,3 +288,15 @@ def test_one_model_serves_one_event_loop_after_another(server, api):
         anyio.run(agent.run, "Hi", backend="trio"),
     ]
     assert [result.text for result in results] == ["Hello."] * 3 and len(server.requests) == 3
+
+
+async def test_reasoning_sealed_for_another_account_is_dropped_once_and_the_talk_goes_on(server):
+    server.script, journal = [LOOK, "Cold."], MemoryJournal()
+    agent = Agent(server.model("openai-responses"), tools=[weather])
+    history = (await agent.run("Weather?")).messages
+    history[1].blocks[0]["encrypted_content"] = "sealed:elsewhere"
+    server.script = [Answer("", LOOK.calls, "Afresh."), "Still cold.", "Yes."]
+    await agent.run("And now?", history=history, journal=journal)
+    assert (await agent.run("Sure?", journal=journal)).text == "Yes." and len(server.refused) == 1
+    last = as_text(history_in(server.requests[-1]))
+    assert "Looking." in last and "Afresh." in last and "Two cities." not in last
