@@ -11,6 +11,7 @@ from anyio.from_thread import start_blocking_portal
 from reactor import Agent, Ask, Model, Tool, ToolCall, before_tool
 from reactor_handlers.cli.chat_dialogue import Dialogue
 from reactor_handlers.cli.chat_input import Keyboard
+from reactor_handlers.compaction import compact_with
 from reactor_handlers.mcp import MCPConnection
 from reactor_handlers.models import model_named
 
@@ -57,4 +58,10 @@ def _agent(model: Model, instructions: str, tools_by_server: Sequence[Sequence[T
     async def ask_before_changes(call: ToolCall) -> Ask | None:
         return None if tools[call.name].parallel else Ask("its server does not mark it read-only")
 
-    return Agent(model, instructions=instructions, tools=tools.values(), hooks=[ask_before_changes])
+    return Agent(
+        model,
+        instructions=instructions,
+        tools=tools.values(),
+        hooks=[ask_before_changes],
+        compaction=compact_with(model),
+    )

@@ -16,6 +16,7 @@ from reactor import (
     ApprovalNeeded,
     MessageAdded,
     ReactorError,
+    Reply,
     Reset,
     Retraction,
     Session,
@@ -35,6 +36,12 @@ T = TypeVar("T")
 _WIDTH = 160
 _RECALLED = 4
 _TROUBLES = {"model_failed": "failed", "model_timeout": "timed out", "stall_timeout": "went silent"}
+_EARLY_STOPS = {
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "reached its token limit"),
+    "model_context_window_exceeded": "filled the model's context",
+    "refusal": "was refused by the provider",
+    "content_filter": "was stopped by the provider's filter",
+}
 
 
 class Dialogue:
@@ -141,6 +148,8 @@ class Dialogue:
             case TextDelta(text=text) | Reset(text=text) if text:
                 click.echo(printable(text.replace("\r", "")), nl=False)
                 self._mid_line = not text.endswith("\n")
+            case MessageAdded(message=Reply(stop_reason=str(why))) if why in _EARLY_STOPS:
+                self._note(f"the reply {_EARLY_STOPS[why]}")
             case MessageAdded() | TurnEnded():
                 self._end_line()
             case Retraction():
@@ -151,6 +160,8 @@ class Dialogue:
                 self._note(one_line(f"{result.name} {result.status}: {result.text}", _WIDTH))
             case Transitioned(event=event, target="THINKING") if event in _TROUBLES:
                 self._note(f"the model {_TROUBLES[event]}; trying again")
+            case Transitioned(event="compacted"):
+                self._note("the earlier messages are summarised, to make room")
 
     def _note(self, text: str) -> None:
         self._end_line()

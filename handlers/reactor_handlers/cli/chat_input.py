@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import click
 
+from reactor import ReactorError
+
 _ANSWERS = {"y": True, "yes": True, "n": False, "no": False}
 
 
@@ -16,6 +18,8 @@ class Keyboard:
     """Standard input. At a terminal, its methods raise `KeyboardInterrupt` on Ctrl-C."""
 
     def __init__(self, one_message: bool) -> None:
+        if sys.stdin is None:
+            raise ReactorError("standard input is closed, so there is nothing to send")
         self.is_terminal = sys.stdin.isatty() and not one_message
         self._lines = _piped_lines(one_message)
         self._held: str | None = None

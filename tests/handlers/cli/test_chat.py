@@ -186,3 +186,25 @@ def test_the_manuals_commands_run(server, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     run_samples(samples("docs/chat.md"), tmp_path, **server.environment, PATH=path)
     assert (tmp_path / "chat.jsonl").exists()
+
+
+def test_a_conversation_that_outgrows_the_model_is_summarised_and_goes_on(server):
+    overflow = Failure(400, {"message": "prompt is too long"})
+    server.script = ["First. " * 50, overflow, "The notes.", "Second."]
+    done = chat(server, "One\nTwo\n")
+    assert done.exit_code == 0 and done.stdout.endswith("Second.\n") and "summarised" in done.stderr
+    assert "The notes." in said_to(server)[0] and "The notes." not in done.output
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
+def test_a_reply_that_is_cut_off_says_so(server, provider):
+    server.script = [Answer("Once upon", out_of_tokens=True)]
+    done = chat(server, "A story", model=f"{provider}:test")
+    assert (done.stdout, done.stderr) == ("Once upon\n", "[the reply reached its token limit]\n")
+
+
+def test_closed_input_is_one_line(server, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", os.environ | server.environment)
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["chat", "--model", "openai-chat:test"], standalone_mode=False) == 2
+    assert capsys.readouterr().err == "reactor: standard input is closed, so there is nothing to send\n"
