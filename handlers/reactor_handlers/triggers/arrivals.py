@@ -5,14 +5,14 @@ import hashlib
 import math
 import os
 import stat
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from pathlib import Path
 
 import anyio
 
 from reactor import BuildError
 from reactor_handlers.extras import needs_extra
-from reactor_handlers.triggers.firing import Firing, Said, completed
+from reactor_handlers.triggers.firing import Firing, Said, awaited, completed
 
 Stamp = tuple[int, int]
 
@@ -51,7 +51,19 @@ def files(
 async def _firings(
     root: Path, message: Callable[[Path], Said], pattern: str, quiet: float
 ) -> AsyncIterator[Firing]:
-    from watchfiles import awatch
+    while True:
+        async with contextlib.aclosing(_watch(root, message, pattern, quiet)) as firings:
+            async for firing in firings:
+                yield firing
+        while not await anyio.Path(root).is_dir():
+            await anyio.sleep(quiet)
+
+
+async def _watch(
+    root: Path, message: Callable[[Path], Said], pattern: str, quiet: float
+) -> AsyncGenerator[Firing, None]:
+    """Ends if the folder is removed or renamed, since a watch does not pass to one made in its place."""
+    from watchfiles import Change, awatch
 
     def wanted(path: Path) -> bool:
         name = Path(str(path.relative_to(root)).lower())
@@ -63,6 +75,8 @@ async def _firings(
     watch = awatch(root, watch_filter=None, rust_timeout=math.ceil(quiet * 500), yield_on_timeout=True)
     async with contextlib.aclosing(watch):
         async for changes in watch:
+            if (Change.deleted, str(root)) in changes:
+                return
             changed, unlisted = [*unlisted, *(Path(path) for _, path in changes)], []
             for path in filter(wanted, await anyio.to_thread.run_sync(_files_at, changed)):
                 settling.setdefault(path, (None, 0))
@@ -75,7 +89,7 @@ async def _firings(
                     digest = await anyio.to_thread.run_sync(_digest, path)
                     if digest and _stamp(path) == stamp:
                         del settling[path]
-                        if (said := message(path)) is not None:
+                        if (said := await awaited(message(path))) is not None:
                             name = os.fsencode(path.relative_to(root)).decode("utf-8", "backslashreplace")
                             yield completed(said, id=f"file:{name}:{digest}", source="files")
 

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from reactor import Result, Session
-from reactor_handlers.triggers.firing import Firing, Said, completed, fingerprint
+from reactor import BuildError, Result, Session
+from reactor_handlers.triggers.firing import Firing, Said, awaited, completed, fingerprint
 
 
 def _text_if_done(result: Result[Any]) -> Said:
@@ -23,10 +23,12 @@ async def results(
         message: A function of the `Result` that returns text, a `Firing` or None. By default, the text of
             each turn that is `done`.
     """
+    if not isinstance(session, Session):
+        raise BuildError(f"results are those of one open session, not of {type(session).__name__}")
     numbers = itertools.count(1)
     async with contextlib.aclosing(session.results()) as finished:
         async for result in finished:
             # Two agents' sessions may have the same id, as when each is named after its user.
             id = f"result:{session.id}:{next(numbers)}:{fingerprint(result.text)}"
-            if (said := message(result)) is not None:
+            if (said := await awaited(message(result))) is not None:
                 yield completed(said, id=id, source="agent")

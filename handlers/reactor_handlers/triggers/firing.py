@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import hashlib
+import inspect
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from typing import Any, Literal, get_args
 
 from reactor import BuildError, Busy, Closed, ReactorWarning, Session, Sessions, did_you_mean
@@ -46,8 +47,12 @@ class Firing:
         _check_overlap(self.when_busy)
 
 
-Said = Firing | str | None
-"""What a function that words a trigger's message returns. None means that nothing fires."""
+Said = Firing | str | None | Awaitable[Firing | str | None]
+"""What a function that words a trigger's message returns, sync or async. None means that nothing fires."""
+
+
+async def awaited(said: Said) -> Firing | str | None:
+    return await said if inspect.isawaitable(said) else said
 
 
 def completed(said: Firing | str, **defaults: Any) -> Firing:

@@ -12,7 +12,7 @@ import anyio
 
 from reactor import BuildError
 from reactor_handlers.extras import needs_extra
-from reactor_handlers.triggers.firing import Firing, Said, completed, fingerprint
+from reactor_handlers.triggers.firing import Firing, Said, awaited, completed, fingerprint
 
 LONGEST_SLEEP = 60  # A sleep does not count the time for which the machine itself sleeps.
 
@@ -103,7 +103,7 @@ class _Schedule:
             tick = max(tick, self.ticks.latest(_now()))
             message = self.message
             said = message if isinstance(message, str) else message(datetime.fromtimestamp(tick, self.zone))
-            if said is not None:
+            if (said := await awaited(said)) is not None:
                 firing = completed(said, source="schedule")
                 # The text tells apart two schedules that tick together.
                 yield completed(firing, id=f"schedule:{tick:.3f}:{fingerprint(firing.text)}")

@@ -13,7 +13,7 @@ import msgspec
 
 from reactor import BuildError, DataError
 from reactor_handlers.extras import needs_extra
-from reactor_handlers.triggers.firing import Firing, Said, completed
+from reactor_handlers.triggers.firing import Firing, Said, awaited, completed
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -113,7 +113,7 @@ class Webhook:
             payload = msgspec.json.decode(text)
         except (ValueError, RecursionError, msgspec.DecodeError):
             return 400, "the body is not JSON"
-        said = self._message(payload, request.headers) if self._message else text
+        said = await awaited(self._message(payload, request.headers)) if self._message else text
         if said is None:
             return 200, "ignored"
         return await self._hand_over(_Delivery(completed(said, id=f"webhook:{id}", source="webhook")))

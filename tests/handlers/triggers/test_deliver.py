@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from reactor import Agent, BuildError, Closed, FolderStore, MemoryJournal, ReactorWarning, load
 from reactor.testing import ScriptedModel
-from reactor_handlers.triggers import Firing, deliver, results
+from reactor_handlers.triggers import Firing, deliver, files, results, schedule
 from tests.samples import ROOT
 
 
@@ -90,6 +91,18 @@ async def test_two_agents_whose_sessions_share_an_id_are_both_heard(clock):
     assert [message.text for message in editor.messages if message.source] == ["Prices.", "Reviews."]
 
 
+async def test_a_message_can_be_worded_by_an_async_function(tmp_path):
+    async def word(_):
+        return "Looked up."
+
+    (tmp_path / "a.csv").touch()
+    async with Agent(ScriptedModel("Done.")).session() as session:
+        await session.send("Work.")
+    for trigger in (schedule(word, every=0.01), files(tmp_path, word, quiet=0.02), results(session, word)):
+        async with contextlib.aclosing(aiter(trigger)) as firings:
+            assert (await anext(firings)).text == "Looked up."
+
+
 async def test_mistakes_are_named(clock, tmp_path):
     async with slow_agent().sessions(tmp_path) as sessions:
         with pytest.raises(BuildError, match="pass session="):
@@ -98,6 +111,8 @@ async def test_mistakes_are_named(clock, tmp_path):
             await deliver(each_second(), sessions, when_busy="skipp")
         with pytest.raises(BuildError, match="async iterable, not list"):
             await deliver(["News."], sessions)
+        with pytest.raises(BuildError, match="one open session, not of Sessions"):
+            await deliver(results(sessions), sessions, session="a")
         with pytest.raises(BuildError, match="text is a string, not dict"):
             await deliver(each_second({}), sessions, session="a")
 

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import shutil
 
 import anyio
 import pytest
@@ -58,3 +59,17 @@ async def test_a_file_still_being_written_does_not_fire(inbox):
 def test_a_missing_folder_is_refused_at_once(tmp_path):
     with pytest.raises(BuildError, match="no such folder"):
         files(tmp_path / "missing")
+
+
+@pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(path.with_name("old"))])
+async def test_a_folder_that_is_replaced_is_still_watched(tmp_path, remove):
+    inbox = tmp_path / "inbox"
+    inbox.mkdir()
+    async with contextlib.aclosing(files(inbox, lambda path: path.name, quiet=0.05)) as firings:
+        for name in ("first", "second", "third"):
+            (inbox / name).touch()
+            with anyio.fail_after(10):
+                assert (await anext(firings)).text == name
+            if name == "first":
+                remove(inbox)
+                inbox.mkdir()

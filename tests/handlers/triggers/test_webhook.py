@@ -22,7 +22,7 @@ def signed(body, secret=SECRET):
     return {"X-Hub-Signature-256": f"sha256={hmac.new(secret.encode(), body, 'sha256').hexdigest()}"}
 
 
-def by_session(body, headers):
+async def by_session(body, headers):
     return Firing("News.", session=body["session"]) if body else None
 
 
