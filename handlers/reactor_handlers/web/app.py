@@ -44,6 +44,8 @@ def session_app(
         max_body: Bytes in a request's body, past which it is answered 413.
         max_queued: Messages that may wait in one session, past which a send is answered 429.
     """
+    if not isinstance(sessions, Sessions):
+        raise BuildError(f"sessions is a pool from agent.sessions(...), not {type(sessions).__name__}")
     if not callable(authorize):
         raise BuildError("authorize is a function of (request, session_id, action); there is no open default")
     for name, value in (("max_body", max_body), ("max_queued", max_queued)):

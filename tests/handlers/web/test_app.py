@@ -254,6 +254,8 @@ def test_there_is_no_open_default_and_no_lifted_limit(tmp_path):
         session_app(sessions)
     with pytest.raises(BuildError, match="no open default"):
         session_app(sessions, authorize=None)
+    with pytest.raises(BuildError, match="is a pool from"):
+        session_app(sessions.agent, authorize=bool)
     with pytest.raises(BuildError, match="max_body"):
         session_app(sessions, authorize=bool, max_body=None)
 
