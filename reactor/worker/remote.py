@@ -1,23 +1,23 @@
 """`RemoteSession`: a conversation that an outside engine runs, as its users see it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Literal
-
-import anyio
 
 from reactor.agent import intake, work
 from reactor.agent.pure.events import Answer, Incoming, Mode, Stop
 from reactor.agent.pure.messages import Image, UserMessage
 from reactor.agent.result import OutputT, Result, result_of
-from reactor.agent.saved import Saved, load
+from reactor.agent.saved import Recording, Saved, load
 from reactor.agent.session import WhenBusy, _checked
 from reactor.agent.turn import interrupt_event
-from reactor.errors import BuildError, Busy, Closed, encodable
+from reactor.errors import BuildError, Busy, Closed, JournalError, encodable
+from reactor.journal.file import FileJournal
 from reactor.journal.protocol import Journal
 from reactor.machine.parts import INTERRUPT, Event
 from reactor.spelling import checks_keywords, did_you_mean
 from reactor.worker import wire
+from reactor.worker.follower import records_in
 
 
 class RemoteTurn(Generic[OutputT]):
@@ -30,11 +30,14 @@ class RemoteTurn(Generic[OutputT]):
         """Wait for the turn's end. Cancelling this wait does not stop the turn.
 
         Raises:
+            LookupError: The session has no message with this number.
             Closed: The engine stopped the run first. The turn goes on at the session's next request.
         """
         session = self._session
         await wire.until(session._link, lambda status: status.over, self.id)
         c = (await session.load()).context
+        if self.id > len(c.accepted):
+            raise LookupError(f"session {session.id!r} has no turn {self.id}")
         if (ending := c.endings.find(self.id)) is None:
             raise Closed(f"session {session.id!r} stopped running before turn {self.id} was over")
         return result_of(c, ending, session._output)
@@ -84,6 +87,8 @@ class RemoteSession(Generic[OutputT]):
 
     def turn(self, id: int) -> RemoteTurn[OutputT]:
         """The turn with this `id`, as from another process than the one that sent its message."""
+        if not (isinstance(id, int) and id > 0):
+            raise BuildError(f"a turn's id is a whole number from 1, not {id!r}")
         return RemoteTurn(self, id)
 
     async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
@@ -122,12 +127,16 @@ class RemoteSession(Generic[OutputT]):
         return load(await self._records())
 
     async def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the journal to a file, for `reactor replay` or for `agent.session(journal=path)`."""
-        await anyio.Path(path).write_bytes(b"".join(record + b"\n" for record in await self._records()))
+        """Copy the journal, and its child agents', for `reactor replay` or `agent.session(journal=path)`.
 
-    async def _records(self) -> Iterable[bytes]:
+        Raises:
+            JournalError: The file can't be written, or holds anything but an earlier export of this session.
+        """
+        await _copy(self._journal, await self._records(), FileJournal(path))
+
+    async def _records(self) -> Sequence[bytes]:
         if not (records := await self._journal.read()):
-            raise LookupError(f"this store has no session {self.id!r}")
+            raise LookupError(f"this store has no session {self.id!r}; is it the workers' store?")
         return records
 
     async def _post(self, event: Event) -> wire.Receipt:
@@ -149,3 +158,17 @@ class RemoteSession(Generic[OutputT]):
         if (number := (await self._post(event)).number) is None:
             raise Busy("a turn is running; send with when_busy='queue' to wait for it")
         return RemoteTurn(self, number)
+
+
+async def _copy(source: Journal, lines: Sequence[bytes], target: FileJournal) -> None:
+    records, there = records_in(lines), records_in(await target.open())
+    try:
+        if there != records[: len(there)]:
+            raise JournalError(f"{target} holds something else than an earlier export of this session")
+        for seq in range(len(there), len(records)):
+            await target.append(seq, records[seq])
+    finally:
+        await target.close()
+    for token in {token for record, _ in Recording(records) for token in record.start}:
+        if token.startswith("tool:") and (lines := await source.child(token).read()):
+            await _copy(source.child(token), lines, target.child(token))

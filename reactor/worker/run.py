@@ -14,7 +14,7 @@ from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.saved import load
 from reactor.agent.stamping import stamp
 from reactor.core import Snapshot, Timer, begin, resolve, skip, step
-from reactor.core.stepping import is_stale
+from reactor.core.stepping import foresee, is_stale
 from reactor.errors import Busy, Closed, DataError, JournalError
 from reactor.journal.codec import decode, encode
 from reactor.machine.five_rows import IDLE, TOOL_CALL
@@ -112,7 +112,7 @@ class Run:
                 raise Busy("the session has no room for a message now")
 
     def post(self, request: bytes, now: float) -> Ticket:
-        """Take a request that `admit` let through."""
+        """Take a request that `admit` let through. The ticket's `answer` is set once it is journalled."""
         asked: Request = decode(request, Request)
         ticket, self._now = Ticket(), max(now, self._now)
         if asked.event is None:
@@ -127,14 +127,17 @@ class Run:
                 self._providers[token] = ticket
                 self._orders.add(Errand("provide", self._snapshot.seq, token, asked.event))
         else:
+            if event.name == "approved":  # It may have waited for a worker until past the approval's timeout.
+                self._ring()
             self._senders[self._post(event, _ORIGINS[event.name])] = ticket
         return ticket
 
     def query(self, question: bytes) -> bytes:
-        """Answer a `Link.query`. It changes nothing."""
+        """Answer a link's `query`. It changes nothing."""
         written = self._orders.written
         idle = written is not None and written.state == IDLE and not written.context.inbox
-        over = written is not None and written.context.endings.find(decode(question, int)) is not None
+        turn, c = decode(question, int), written and written.context
+        over = c is not None and (turn > len(c.accepted) or c.endings.find(turn) is not None)
         alone = not any(errand.token.startswith("tool:") for errand in self._orders.dying.values())
         return encode(Status(self.seq, idle, over, alone))
 
@@ -189,12 +192,11 @@ class Run:
 
     def _post(self, event: Event, origin: Origin) -> Letter:
         letter = Letter(event, origin)
-        if origin in ("interrupt", "timeout"):
+        if origin in ("interrupt", "timeout") or event.name == "aborted":
             with contextlib.suppress(Exception):  # It is met again when the event is handled.
-                foreseen = step(TURN_TABLE, self._snapshot, event, self._now)
-                if foreseen.route and foreseen.route.row.target:
+                if (survivors := foresee(TURN_TABLE, self._snapshot, event, self._now)) is not None:
                     letter.stops = True
-                    ended = self._orders.cancel(lambda e: e.kind == "job" and e.token in foreseen.cancel)
+                    ended = self._orders.cancel(lambda e: e.kind == "job" and e.token not in survivors)
                     self._preempted += [errand.token for errand in ended]
         self._mailbox.put(letter)
         return letter
@@ -209,11 +211,14 @@ class Run:
             and not self._made.get(token.rpartition("/")[0], Made()).finished
         }
 
-    def _next_letter(self) -> Letter | None:
+    def _ring(self) -> None:
         for token, timer in sorted(self._timers().items(), key=lambda item: item[1].deadline):
             if timer.deadline <= self._now:
                 self._fired.add(token)
                 self._post(Event(timer.event, timer.data, token), "timeout")
+
+    def _next_letter(self) -> Letter | None:
+        self._ring()
         if letter := self._deciding:
             if letter.stops or not self._mailbox.has_stop():
                 return self._mailbox.take_user(AgentDriver.unseen)
@@ -234,7 +239,8 @@ class Run:
         if not (hooked and resolve(TURN_TABLE, snapshot, event, self._now)):
             return self._commit(event, letter)
         self._deciding = letter
-        self._orders.add(Errand("decide", snapshot.seq, event=pack(event)))
+        replying = (event.token or "") if event.name in work.REPLIES else ""
+        self._orders.add(Errand("decide", snapshot.seq, replying, pack(event)))
 
     def _decided(self, errand: Errand, report: Report) -> None:
         letter, self._deciding = self._deciding, None
@@ -242,9 +248,7 @@ class Run:
         event = report.event.unpack() if report.event else letter.event
         self._commit(self._stamped(event), letter, report.replaced)
         if report.then:
-            abort = Letter(report.then.unpack(), "raised")
-            abort.stops = True
-            self._mailbox.put(abort)
+            self._post(report.then.unpack(), "raised")
 
     def _stamped(self, event: Event) -> Event:
         unbegun = {errand.token for errand, _ in self._orders.waiting if errand.kind == "job"}

@@ -14,6 +14,7 @@ from reactor.agent.pure.messages import Reply, ToolResult, Usage
 from reactor.core import Snapshot
 from reactor.errors import Closed, encodable
 from reactor.machine.parts import Event
+from reactor.runtime.backends import current_backend
 from reactor.runtime.driver import Work
 from reactor.worker import wire
 
@@ -37,7 +38,8 @@ class RemoteSite:
         self.finished: Reply | ToolResult | None = None
         self.spent: Usage | None = None
         self.chunks: list[str] = []
-        self._heard = anyio.current_time()
+        self._backend = current_backend()  # A sync model or tool calls in from its own thread.
+        self._heard = self._backend.time()
         self._untold = anyio.Event()
         self._threads: list[threading.Event] = []
 
@@ -48,7 +50,7 @@ class RemoteSite:
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"request.stream takes text, not {type(text).__name__}")
-        self._heard = anyio.current_time()
+        self._heard = self._backend.time()
         self.chunks.append(encodable(text))
 
     def retract(self) -> None:
@@ -56,7 +58,7 @@ class RemoteSite:
 
     def spend(self, usage: Usage) -> None:
         self.spent = usage + self.spent
-        self._untold.set()
+        self._backend.call_from_any_thread(lambda: self._untold.set())
 
     def hold(self, finished: Reply | ToolResult) -> None:
         self.finished = finished

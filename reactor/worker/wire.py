@@ -111,7 +111,7 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
 
 
 class Status(Struct, frozen=True):
-    """A run as its journal stands: whether the turn in question is `over`, and no cancelled tool runs."""
+    """A run as its journal stands: the turn in question is `over` or unknown; no cancelled tool runs."""
 
     seq: int
     idle: bool

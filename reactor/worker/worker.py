@@ -19,7 +19,7 @@ from reactor.journal.store import Store
 from reactor.machine.parts import Event
 from reactor.runtime.backends import current_backend
 from reactor.runtime.driver import Work
-from reactor.runtime.log import bound_log, log_step
+from reactor.runtime.log import bound_log, log_step, log_warning
 from reactor.runtime.ruling import rule
 from reactor.runtime.tasks import Crew, Task, is_failure
 from reactor.runtime.verdicts import HookFailure, call_hook, maybe_await
@@ -51,6 +51,8 @@ class Worker:
     def __init__(
         self, agent: Agent[Any], store: Store, deps: Callable[[str], Any] | None = None, log: Any = None
     ) -> None:
+        if not isinstance(agent, Agent):
+            raise BuildError(f"a worker serves an Agent, not {type(agent).__name__}")
         if deps is not None and not callable(deps):
             raise BuildError("each worker builds its own deps, so deps is a function of the session's id")
         if agent._around_turn:
@@ -85,14 +87,14 @@ class Worker:
             return encode(await self._observe(session, errand.seq))
         follower = self._copies(session).current
         snapshot = await follower.latest(errand.seq)
-        if errand.kind == "decide":
-            return encode(await self._decide(session, errand, snapshot))
-        if (job := snapshot.plan.jobs.get(errand.token)) is None:  # It was cancelled on its way here.
-            return encode(Report())
-        journal, deadline = self._store.journal(session), self._deadline(snapshot, errand.token)
+        job = snapshot.plan.jobs.get(errand.token)
+        journal, deadline = self._store.journal(session), job and self._deadline(snapshot, errand.token)
         place = Work(session, errand.token, journal.child(errand.token), deadline, suspended)
         site = RemoteSite(place, snapshot, link, follower.latest)
-        return encode(await self._work(site, job, errand))
+        if errand.kind == "decide":
+            return encode(await self._decide(site, errand, snapshot))
+        # With no job, it was cancelled on its way here.
+        return encode(await self._work(site, job, errand) if job else Report())
 
     # The journal
 
@@ -128,20 +130,28 @@ class Worker:
 
     def _warn(self, session: str, failure: HookFailure) -> None:
         if log := self._log_for(session):
-            log.warning("reactor.hook_failed", hook=str(failure.hook), exc_info=failure.cause)
+            log_warning(log, "reactor.hook_failed", failure.cause, hook=str(failure.hook))
 
     # Transition hooks
 
-    async def _decide(self, session: str, errand: Errand, snapshot: Snapshot[Conversation]) -> Report:
+    async def _decide(self, site: RemoteSite, errand: Errand, snapshot: Snapshot[Conversation]) -> Report:
         assert errand.event
         agent, event = self._agent, errand.event.unpack()
         found = resolve(agent.machine, snapshot, event, _now())
         if not found or not (hooks := self._hooks.before.get(found[0])):
             return Report()
-        timeout = agent.limits.hook_timeout
-        ruling = await rule(self._driver, hooks, event, found[1], timeout, lambda e: (pack(e).unpack(), b""))
+
+        def replaced(new: Event) -> tuple[Event, bytes]:
+            if new.name in work.REPLIES:  # If a later hook is cut short, this is the reply that is kept.
+                site.hold(new.data)
+            return pack(new).unpack(), b""
+
+        async with anyio.create_task_group() as telling:
+            telling.start_soon(site.keep_run_told)
+            ruling = await rule(self._driver, hooks, event, found[1], agent.limits.hook_timeout, replaced)
+            telling.cancel_scope.cancel()
         if ruling.failure:
-            self._warn(session, ruling.failure)
+            self._warn(site.work.session_id, ruling.failure)
         changed = None if ruling.event is event else pack(ruling.event)
         return Report(changed, replaced=ruling.replaced, then=pack(ruling.then) if ruling.then else None)
 

@@ -3,6 +3,7 @@
 Each step of a case waits for a sign from the work, not for a time, so it holds on a real server too.
 """
 
+import asyncio
 import collections
 import inspect
 from typing import NamedTuple
@@ -182,6 +183,16 @@ def waiting(point, **filters):
     return options
 
 
+def redacting(world):
+    first = before(lambda t: Replace("Redacted."), event="ready_to_respond")
+    return {"hooks": [first, *waiting(before, event="ready_to_respond")(world)["hooks"]]}
+
+
+async def from_a_thread(world, request):
+    await asyncio.to_thread(request.stream, "From a thread.")
+    return "From a thread."
+
+
 def observing(world):
     return {"hooks": [after(lambda t: world.log.append(f"{t.event} {len(t.context.messages)}"))]}
 
@@ -254,6 +265,8 @@ CASES = {
     "stop a hook on a reply": Case([calls("a")], waiting(before, event="tool_needed"), when("hook", stop)),
     "stop a hook on a message": Case([], waiting(before, event="user_message"), when("hook", stop)),
     "stop a hook on a result": Case([calls("a")], waiting(after_tool), when("hook", stop, settle=1.5)),
+    "stop a hook on a changed reply": Case(["Secret."], redacting, when("hook", stop, settle=1.5)),
+    "text from a thread": Case([from_a_thread]),
     "send while a hook waits": Case(
         [], waiting(before, event="ready_to_respond"), when("hook", lambda s, _: s.send("Next."))
     ),

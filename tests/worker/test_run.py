@@ -1,10 +1,33 @@
 """A `Run` and a `Worker`, under a small engine on virtual time, keep to the live loop."""
 
+import sys
+
 import anyio
 import pytest
+import structlog
 
-from reactor import Agent, DataError, Limits, MemoryJournal, Reply, ToolCall, after, load, tool
+from reactor import (
+    Abort,
+    Agent,
+    Ask,
+    BuildError,
+    DataError,
+    FileJournal,
+    JournalError,
+    Limits,
+    MemoryJournal,
+    Reply,
+    ToolCall,
+    after,
+    after_tool,
+    before,
+    before_tool,
+    load,
+    tool,
+)
 from reactor.testing import ScriptedModel
+from reactor.worker import Run, Worker
+from reactor_handlers.children import as_tool
 from tests.worker.cases import CASES, Case, World, calls, outline, run_locally
 from tests.worker.engine import Engine, OneJournal
 
@@ -173,3 +196,69 @@ async def test_a_worker_does_not_mistake_a_session_begun_again_for_the_one_delet
         async with engine.running() as session:
             said = [(await (await session.send(text)).result()).text for text in texts]
         assert said[-1] == " ".join(texts)
+
+
+async def test_an_abort_cancels_the_other_calls_ahead_of_a_hook_on_it():
+    async def slow(transition):
+        await anyio.sleep(5)
+
+    results = []
+
+    def abort(result):
+        results.append(result.call_id)
+        return Abort("no")
+
+    agent = paying([], hooks=[after_tool(abort), before(slow, event="aborted")])
+    async with Engine(agent, OneJournal()).running() as session:
+        result = await (await session.send("Pay.")).result()
+    assert (result.outcome, results) == ("aborted", ["c1"])
+
+
+async def test_an_approval_that_reaches_the_run_after_its_timeout_is_too_late(monkeypatch):
+    started = []
+    agent = paying(started, hooks=[before_tool(lambda call: Ask())], limits=Limits(approval_timeout=60))
+    monkeypatch.setattr(Run, "deadline", None)  # No worker is there to ring the timer.
+    async with Engine(agent, OneJournal()).running() as session:
+        await session.send("Pay.")
+        await anyio.sleep(100)
+        with pytest.raises(LookupError):
+            await session.approve("c1")
+    assert started == []
+
+
+async def test_a_turn_that_does_not_exist_is_not_waited_for():
+    async with Engine(paying([]), OneJournal()).running() as session:
+        await session.send("Pay.")
+        with pytest.raises(LookupError, match="no turn 2"), anyio.fail_after(0.5):
+            await session.turn(2).result()
+        for id in (0, "1"):
+            with pytest.raises(BuildError, match="whole number"):
+                session.turn(id)
+
+
+async def test_an_export_is_private_has_the_children_and_overwrites_nothing_else(tmp_path):
+    child = as_tool(paying([]), name="child", description="A child.")
+    agent = Agent(ScriptedModel(ToolCall("c", "child", {"task": "Go."}), "One.", "Two."), tools=[child])
+    path, notes = tmp_path / "new" / "s.jsonl", tmp_path / "notes.txt"
+    notes.write_bytes(b"Mine.")
+    async with Engine(agent, OneJournal()).running() as session:
+        for text in "ab":
+            await (await session.send(text)).result()
+            await session.export(path)
+        with pytest.raises(JournalError, match="something else"):
+            await session.export(notes)
+    assert [result.text for result in load(path).results] == ["One.", "Two."]
+    assert load(FileJournal(path).child("tool:c")).results[0].text == "Paid."
+    assert notes.read_bytes() == b"Mine."
+    assert sys.platform == "win32" or path.stat().st_mode & 0o077 == 0
+
+
+async def test_a_failed_hook_is_logged_as_text_so_that_no_renderer_shows_its_locals():
+    agent, store = paying([], hooks=[after(lambda t: 1 / 0, event="user_message")]), OneJournal()
+    engine = Engine(agent, store)
+    with structlog.testing.capture_logs() as lines:
+        engine.worker = Worker(agent, store, log=structlog.get_logger())
+        async with engine.running() as session:
+            await session.send("Pay.")
+    (warning,) = (line for line in lines if line["event"] == "reactor.hook_failed")
+    assert "exc_info" not in warning and "ZeroDivisionError" in warning["exception"]

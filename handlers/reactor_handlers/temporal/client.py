@@ -23,7 +23,7 @@ from reactor_handlers.temporal.workflow import OPENING, POST, QUERY, WORKFLOW
 
 OutputT = TypeVar("OutputT")
 StoreLike = Store | str | os.PathLike[str]
-LONGEST_ID = 500
+LONGEST_ID, LONGEST_QUEUE = 500, 160  # Even with the queue's name escaped, within Temporal's 1,000 bytes.
 _OURS = {error.__name__: error for error in (Busy, DataError, JournalError)}
 # The run ended or handed over as the request came, has too many under way, or has no worker just now.
 _PASSING = (
@@ -49,13 +49,25 @@ def temporal_session(
     """
     if not (isinstance(id, str) and id.isprintable() and 0 < len(id.encode()) <= LONGEST_ID):
         raise BuildError(f"on Temporal, a session's id is 1 to {LONGEST_ID} bytes of printable text")
+    check_task_queue(task_queue)
     store = as_store(store)
     link = WorkflowLink(with_store(client, store), task_queue, id)
     return RemoteSession(id, link, store.journal(id), output)
 
 
+def check_task_queue(name: str) -> None:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= LONGEST_QUEUE):
+        raise BuildError(f"task_queue is 1 to {LONGEST_QUEUE} bytes of printable text")
+
+
 def as_store(store: StoreLike) -> Store:
-    return FolderStore(store) if isinstance(store, str | os.PathLike) else store
+    if isinstance(store, str) and "://" in store:
+        raise BuildError("store is a folder's path, not a URL; databases are in reactor_handlers.stores")
+    if isinstance(store, str | os.PathLike):
+        return FolderStore(store)
+    if not isinstance(store, Store):
+        raise BuildError(f"store is a folder's path or a Store, not {type(store).__name__}")
+    return store
 
 
 class WorkflowLink:

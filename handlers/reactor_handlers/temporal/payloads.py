@@ -10,7 +10,7 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.converter import PayloadCodec, SerializationContext, WithSerializationContext
 
-from reactor import JournalConflict, JournalError, Store
+from reactor import BuildError, JournalConflict, JournalError, Store
 
 LARGEST_INLINE = 4096
 _SESSION, _STORED, _RECORDS = "reactor-session", "reactor-stored", "reactor-records"
@@ -30,6 +30,8 @@ def session_of(value: RawValue) -> str:
 
 def with_store(client: Client, store: Store) -> Client:
     """The same connection, with this codec inside the client's own."""
+    if not isinstance(client, Client):
+        raise BuildError(f"client is what `await Client.connect(address)` gives, not {type(client).__name__}")
     config = client.config(active_config=True)
     converter = config["data_converter"]
     codec = _ByReference(store, converter.payload_codec)

@@ -15,7 +15,7 @@ from temporalio.common import RawValue
 
 from reactor import Agent, BuildError
 from reactor.worker import Worker
-from reactor_handlers.temporal.client import StoreLike, WorkflowLink, as_store
+from reactor_handlers.temporal.client import StoreLike, WorkflowLink, as_store, check_task_queue
 from reactor_handlers.temporal.payloads import session_of, with_store, wrap
 from reactor_handlers.temporal.workflow import OPEN, PERFORM, Pace, SessionWorkflow
 
@@ -51,12 +51,17 @@ def temporal_worker(
         log: A structlog logger. By default the host's, if it has configured structlog.
         options: Further arguments for Temporal's own `Worker`.
     """
+    numbers = {"heartbeat": heartbeat, "lost_after": lost_after, "idle_timeout": idle_timeout}
+    for name, value in (numbers | {"max_history": max_history}).items():
+        if not isinstance(value, int | float):
+            raise BuildError(f"{name} is a number, not {value!r}")
     if not 0 < heartbeat <= lost_after / 2 < math.inf:
         raise BuildError("heartbeat is a number of seconds above 0, and at most half of lost_after")
     if not 0 <= idle_timeout < math.inf:
         raise BuildError(f"idle_timeout is a number of seconds, 0 or more, not {idle_timeout!r}")
     if max_history < SHORTEST_HISTORY:
         raise BuildError(f"max_history is at least {SHORTEST_HISTORY} events, not {max_history!r}")
+    check_task_queue(task_queue)
     store = as_store(store)
     client, worker = with_store(client, store), Worker(agent, store, deps, log)
     pace = Pace(lost_after, idle_timeout, max_history)

@@ -358,5 +358,16 @@ async def test_mistakes_are_told_before_anything_is_sent(cluster):
     for options in ({"heartbeat": 15}, {"idle_timeout": -1}, {"max_history": 3}, {"deps": object()}):
         with pytest.raises(BuildError, match=next(iter(options))):
             cluster.worker(rounds(0, 1), **options)
+    with pytest.raises(BuildError, match="heartbeat is a number"):
+        cluster.worker(rounds(0, 1), heartbeat="3")
+    with pytest.raises(BuildError, match="serves an Agent"):
+        cluster.worker("chats")
+    stores, queues = [("store", None), ("store", "postgresql://db")], [("queue", ""), ("queue", "q" * 600)]
+    for field, wrong in (("client", "an address"), *stores, *queues):
+        mistaken = dataclasses.replace(cluster, **{field: wrong})
+        with pytest.raises(BuildError, match=field):
+            mistaken.session()
+        with pytest.raises(BuildError, match=field):
+            mistaken.worker(rounds(0, 1))
     with pytest.raises(LookupError, match="no session"):
         await cluster.session().load()
