@@ -56,6 +56,8 @@ class _Finder:
     def __init__(self, scanner: Scanner, options: Options) -> None:
         self._scanner, self._options = scanner, options
         self._names = Names(options.table_for_names)
+        # Any text may hold an array of words. Only in a list of names is it one whatever the words.
+        self._any_names = False
 
     def parts(self) -> Iterator[Part]:
         scanner, records = self._scanner, iter(self._scanner)
@@ -64,10 +66,10 @@ class _Finder:
             return
         held: list[Record] = []
         words: list[Record] = []
-        for record in records:
+        count = 0
+        for count, record in enumerate(records, 1):
             if log := self._log_format(record.value):
-                for each in (*words, *held):
-                    scanner.skip(each.value)
+                self._skip([*words, *held])
                 yield self._part(log, itertools.chain([record], records))
                 return
             if held or self._could_start(record.value):
@@ -75,7 +77,7 @@ class _Finder:
                 held.append(record)
                 if len(held) > _SECOND_THOUGHTS:
                     break
-            elif isinstance(record.value, str) and len(words) < 1000 and self._names.in_line(record.value):
+            elif len(words) < 1000 and self._could_be_names(record.value, count):
                 words.append(record)
             else:
                 scanner.skip(record.value)
@@ -83,17 +85,38 @@ class _Finder:
                     scanner.first_damage = scanner.error(
                         record.number, "a journal's record, with no header before it"
                     )
-        yield from self._looser_parts(words, held, records)
+        if len(words) == count and self._allows("events"):
+            held, words, self._any_names = words, [], True
+        own: list[Record] = []
+        yield from self._looser_parts(words, held, self._before_own_log(records, own))
+        if own and (log := self._log_format(own[0].value)):
+            yield self._part(log, itertools.chain(own, records))
+
+    def _before_own_log(self, records: Iterator[Record], own: list[Record]) -> Iterator[Record]:
+        """The records up to the first of Reactor's own, which is put in `own`."""
+        for record in records:
+            if self._log_format(record.value) in ("journal", "structlog"):
+                own.append(record)
+                return
+            yield record
+
+    def _skip(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._scanner.skip(record.value)
+
+    def _could_be_names(self, value: Any, count: int) -> bool:
+        """Whether these would be names, though none of the table's, in a file with nothing else."""
+        if isinstance(value, str):
+            return bool(self._names.in_line(value))
+        return count == 1 and _is_words(value.get("events") if isinstance(value, dict) else value)
 
     def _looser_parts(
         self, words: list[Record], held: list[Record], rest: Iterator[Record]
     ) -> Iterator[Part]:
-        only_words = words and not held and len(words) == self._scanner.line and self._allows("events")
-        if only_words or (held and isinstance(held[0].value, str)):
+        if held and isinstance(held[0].value, str):
             yield self._part("events", itertools.chain(words, held, rest))
             return
-        for each in words:
-            self._scanner.skip(each.value)
+        self._skip(words)
         records = itertools.chain(held, rest)
         if not (held and _is_message(held[0].value)):
             yield from self.nested(records)
@@ -114,7 +137,7 @@ class _Finder:
                 unit = "message" if format in _APIS else "event" if format == "events" else "record"
                 inner = [Record(value, index, unit) for index, value in enumerate(array)]
                 yield Part(format, inner, self._scanner, self._options, next(ids), array, holder)
-                found = True
+                found, self._any_names = True, format == "events"
             if not found:
                 self._scanner.skip(record.value)
 
@@ -136,8 +159,7 @@ class _Finder:
             return self._allows("events") and any(map(self._names.find, self._names.in_line(value)))
         if _is_message(value):
             return self._options.format in (None, *_APIS)
-        # An empty array is a list of no events only if it is the file's first line.
-        return any(array or self._scanner.line == 1 for _, array, _ in self._arrays(value, {}, "", 0))
+        return any(self._arrays(value, {}, "", 0))
 
     def _arrays(
         self, value: Any, holder: dict[str, Any], key: str, depth: int
@@ -168,10 +190,14 @@ class _Finder:
             if self._options.format:
                 return self._options.format if self._options.format in _APIS else None
             return _api_of(array) or _api_of_request(holder, key)
-        is_meant = (depth == 0 or key == "events") and all(isinstance(each, str) for each in array)
+        is_meant = self._any_names and (depth == 0 or key == "events") and _is_words(array)
         return (
             "events" if self._allows("events") and (is_meant or any(map(self._names.find, array))) else None
         )
+
+
+def _is_words(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
 
 
 def _is_message(value: Any) -> bool:
@@ -204,11 +230,15 @@ def _api_of_request(request: dict[str, Any], key: str) -> Format:
 def _flattened(records: Iterable[Record], event_field: str) -> Iterator[Record]:
     """The records of a JSON log, which may be in an array, or in an object around one."""
     for record in records:
-        value = record.value
-        if isinstance(value, dict) and field_of(value, event_field) is None:
-            arrays = (each for each in value.values() if isinstance(each, list))
-            value = next((each for each in arrays if any(field_of(r, event_field) for r in each)), value)
-        if isinstance(value, list):
-            yield from (Record(each, index, "record") for index, each in enumerate(value))
-        else:
+        if (array := _array_with(event_field, record.value, 0)) is None:
             yield record
+        else:
+            yield from (Record(each, index, "record") for index, each in enumerate(array))
+
+
+def _array_with(field: str, value: Any, depth: int) -> list[Any] | None:
+    if isinstance(value, list):
+        return value if any(field_of(each, field) for each in value) else None
+    if not isinstance(value, dict) or depth > _WRAPPERS or field_of(value, field) is not None:
+        return None
+    return next(filter(None, (_array_with(field, each, depth + 1) for each in value.values())), None)

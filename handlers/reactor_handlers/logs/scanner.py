@@ -8,16 +8,20 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from reactor_handlers.logs.report import LogError, Report
+from reactor_handlers.logs.lines import MAX_LINE
+from reactor_handlers.logs.report import LogError, NothingToReplay, Report
 
 MAX_DEPTH = 200
 MAX_VALUE = 512 * 2**20
 DAMAGED = object()
 """The value of a line that is JSON gone wrong."""
 _MAX_WARNINGS = 5
+_DOCKER_PIECE = 16_000
 
 _decode = msgspec.json.Decoder().decode
 _OPENING = re.compile(rb'\{\s*+(?:"|\}?\s*+$)|\[\s*+(?:["{\[]|\]?\s*+$)')
+_GOES_ON = re.compile(rb'\s*+(?:["{}\]]|\[\s*+(?:["{\[\]]|$))')
+_SUFFIX = re.compile(rb"(?:,|\x1b\[[0-9;]*m){1,4}$")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _OUTSIDE_STRINGS = re.compile(rb"(?:[\s\[\]{},:0-9.eE+-]++|true|false|null|NaN|Infinity)*+")
 
@@ -31,29 +35,34 @@ class Record(Struct, gc=False):
 
 
 class Span(Struct, frozen=True):
-    """A value, the lines that it takes, and how many bytes of prefix come before it."""
+    """A value, its lines, and how many bytes come before it: on the first line, and on each other."""
 
     value: Any
     first: int
     last: int
     prefix: int
+    margin: int
+    suffix: bytes
 
 
 class Scanner:
     """Iterating gives each JSON object or array, and each other line that is not blank as a `str`.
 
     With `exact`, for rewriting the file, nothing is mended, and `spans` has each value's lines.
+    `is_cut` is true at a line of text that has no line ending.
     """
 
     def __init__(self, lines: Iterable[bytes], name: str, report: Report, *, exact: bool = False) -> None:
         self.name, self.report = name, report
         self.line = 0
+        self.is_cut = False
         self.spans: list[Span] = []
         self.first_damage: LogError | None = None
         self.damage: LogError | None = None
         self._lines, self._exact = iter(lines), exact
         self._unread: list[bytes] = []
-        self._found = self._warnings = 0
+        self._pieces = bytearray()
+        self._found = self._texts = self._warnings = 0
 
     def __iter__(self) -> Iterator[Record]:
         for line in self.lines():
@@ -72,17 +81,20 @@ class Scanner:
         opening = _OPENING.search(line)
         if opening is None:
             text = line.decode("utf-8", "replace").strip()
+            self.is_cut = not line.endswith((b"\n", b"\r"))
+            self._texts += bool(text)
             return Record(text, number) if text else None
-        start = opening.start()
+        start, margin = opening.start(), 0
         try:
-            value = self._parse(line[start:], number)
+            value, suffix = self._parse_line(line[start:], number)
         except ValueError as error:
-            value = self._read_on(line, start, error)
+            margin, suffix = self._margin(start), b""
+            value = self._read_on(line, start, margin, error)
             if not isinstance(value, dict | list):
                 return Record(value, number)
         self._found += 1
         if self._exact:
-            self.spans.append(Span(value, number, self.line, start))
+            self.spans.append(Span(value, number, self.line, start, margin, suffix))
         elif "stream" in value and isinstance(value, dict) and isinstance(value.get("log"), str):
             return self._read_docker(value["log"].encode(), number)
         return Record(value, number)
@@ -106,6 +118,16 @@ class Scanner:
     def error(self, number: int, cause: str) -> LogError:
         return LogError(f"{self.name}, line {number}: {cause}")
 
+    def _parse_line(self, raw: bytes, number: int) -> tuple[Any, bytes]:
+        """A value, and the comma or the colour code that follows it."""
+        try:
+            return self._parse(raw, number), b""
+        except ValueError:
+            raw = raw.rstrip()
+            if not (suffix := _SUFFIX.search(raw[-40:])):
+                raise
+        return self._parse(raw.removesuffix(suffix[0]), number), suffix[0]
+
     def _parse(self, raw: bytes, number: int) -> Any:
         try:
             value = json.loads(raw) if self._exact else _loads(raw)
@@ -122,21 +144,31 @@ class Scanner:
         raise self.error(number, f"nested deeper than the limit of {MAX_DEPTH} levels")
 
     def _read_docker(self, line: bytes, number: int) -> Record | None:
-        """Docker's own log files hold each line of output as a string."""
+        """Docker's own log files hold each line of output as a string, and a long one in pieces."""
+        if len(line) >= _DOCKER_PIECE and not line.endswith(b"\n") and len(self._pieces) < MAX_LINE:
+            self._pieces += line
+            return None
+        line, self._pieces = bytes(self._pieces + line), bytearray()
         opening = _OPENING.search(line)
         try:
             if opening:
-                return Record(self._parse(line[opening.start() :], number), number)
+                return Record(self._parse_line(line[opening.start() :], number)[0], number)
         except ValueError:
             pass
         return Record(line.decode().strip(), number) if line.strip() else None
 
-    def _read_on(self, line: bytes, start: int, error: ValueError) -> Any:
+    def _margin(self, start: int) -> int:
+        """A container puts its prefix before every line of a value, and a logger only before the first."""
+        if not self._unread and (following := next(self._lines, b"")):
+            self._unread.append(following)
+        return 0 if self._unread and _GOES_ON.match(self._unread[-1]) else start
+
+    def _read_on(self, line: bytes, start: int, margin: int, error: ValueError) -> Any:
         """The value that a line only opens, or else its text, or `DAMAGED`."""
         number, taken = self.line, [line]
-        if _depth_change(line[start:]) and self._take_rest(taken, start):
+        if _depth_change(line[start:]) and self._take_rest(taken, start, margin):
             try:
-                return self._parse(b"".join(each[start:] or b"\n" for each in taken), number)
+                return self._parse(unprefixed(taken, start, margin), number)
             except ValueError as later:
                 error = later
         damage = _damage(error, number, start)
@@ -147,17 +179,20 @@ class Scanner:
         if start and not line.startswith(b'{"', start):
             return line.decode("utf-8", "replace").strip()
         self.damage = self.error(*damage)
-        self.first_damage = self.first_damage or self.damage
+        if not self.first_damage:
+            # A page or a program may hold something like JSON, and is still no damaged log.
+            is_prose = self._texts > self._found
+            self.first_damage = NothingToReplay(str(self.damage)) if is_prose else self.damage
         is_last = not line.endswith((b"\n", b"\r"))
         self.warn(number, "skipped a torn last line" if is_last else f"skipped {damage[1]}")
         return DAMAGED
 
-    def _take_rest(self, taken: list[bytes], start: int) -> bool:
+    def _take_rest(self, taken: list[bytes], start: int, margin: int) -> bool:
         """Add lines until the brackets close or JSON stops. False if the first was only a torn record."""
         first = taken[0][start:].strip()
         depth, size = _depth_change(first) or 0, len(first)
         for line in self.lines():
-            rest = line[start:]
+            rest = line[margin:]
             change = _depth_change(rest)
             if len(taken) == 1 and change == 0 and rest.startswith(b"{") and _is_torn_record(first):
                 self._unread.append(line)
@@ -171,6 +206,10 @@ class Scanner:
         if depth > MAX_DEPTH:
             raise self.error(self.line, f"nested deeper than the limit of {MAX_DEPTH} levels")
         return True
+
+
+def unprefixed(lines: list[bytes], prefix: int, margin: int) -> bytes:
+    return lines[0][prefix:] + b"".join(line[margin:] or b"\n" for line in lines[1:])
 
 
 def _loads(raw: bytes) -> Any:

@@ -10,7 +10,17 @@ from reactor.testing import VirtualClock
 from reactor_handlers.logs import Fields, LogError, lines, repair, replay
 from reactor_handlers.logs.repairing.rewriting import repair_file
 from tests.handlers.logs.runs import json_logger, record, text_of
-from tests.handlers.logs.transcripts import FORMATS, TALK, as_file, as_text, counts, openai_chat, read, user
+from tests.handlers.logs.transcripts import (
+    FORMATS,
+    TALK,
+    as_file,
+    as_text,
+    calls,
+    counts,
+    openai_chat,
+    read,
+    user,
+)
 
 NAMES = ["user_message", "tool_needed", "tool_result"]
 
@@ -36,6 +46,13 @@ def values(text):
     return found if len(found) > 1 else found[0]
 
 
+def in_docker_pieces(line):
+    padded = line[0] + " " * 16_380 + line[1:]
+    return "".join(
+        json.dumps({"log": each, "stream": "stdout"}) + "\n" for each in (padded[:16_384], padded[16_384:])
+    )
+
+
 pretty = each_line(lambda line: json.dumps(json.loads(line), indent=2) + "\n")
 SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -53,6 +70,11 @@ SAVED = {
     "prefixed-pretty": lambda text: each_line(lambda line: f"web-1  | {line}")(pretty(text)),
     "docker": each_line(lambda line: json.dumps({"log": line, "stream": "stdout"}) + "\n"),
     "plain-text": each_line(lambda line: f"[INFO] loaded {{3}} things, config = {{\n{line}Done\n"),
+    "docker-pieces": each_line(in_docker_pieces),
+    "colour": each_line(lambda line: f"\x1b[36mweb-1  |\x1b[0m {line.rstrip()}\x1b[0m\n"),
+    "commas": each_line(lambda line: f"{line.rstrip()},\n"),
+    "logged-pretty": each_line(lambda line: f"INFO:app:sent {pretty(line)}"),
+    "arrays-in-text": each_line(lambda line: f'[]\ntools: ["a", "b"]\n{line}'),
     "torn-last-line": lambda text: text + '{"seq":99,"time":{"a":1}',
     "torn-first-line": lambda text: '{"a": 1,\n' + text if text.startswith("{") else text,
 }
@@ -75,11 +97,58 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(samples, how):
         '"user_message"\n"tool_needed"\n"tool_result"\n',
         "event\nuser_message\n# then, tool_result\ntool_needed\nRetrying in 5 seconds...\ntool_result\n",
         "web-1  | user_message\n2026-01-01T00:00:00Z tool_needed\n[agent] tool_result\n",
+        "\x1b[36mweb-1 |\x1b[0m user_message\napp[web.1]: tool_needed\nJan  5 10:00:00 a b[1]: tool_result\n",
+        "INFO:app:user_message\n[INFO] ready\n[2026-01-01 10:00:00,123] tool_needed\n\ufefftool_result\n",
+        "user_message\nWaiting for the model, tool_result\ntool_needed\ntool_result\n",
+        "user_message\ntool_needed\ntool_result\nready_to_re",
         '{"events": [" User_Message", "tool_needed", "tool_result"]}',
     ],
 )
 def test_names_read_however_they_are_typed(text):
     assert [step.event for step in read(text).steps] == NAMES
+
+
+@pytest.mark.parametrize(
+    "text", ["bogus\n\n", '\n["bogus"]', "user_message\nbogus", "user_message\ntool_need\n"]
+)
+def test_a_name_that_the_table_lacks_is_still_a_problem(text):
+    assert len(read(text).problems) == 1
+
+
+def test_text_that_opens_a_bracket_does_not_swallow_the_next_record():
+    assert read('config = {\n{"a":1234,"role":"user","content":"Hi"}\n').messages[0].text == "Hi"
+
+
+def test_reactors_lines_are_found_long_after_a_request_that_the_host_logged(samples):
+    text = samples["openai-chat"] + "GET /health 200\n" * 50 + samples["structlog"]
+    assert counts(replay(as_file(text)).sessions[-1]) == counts(read(samples["structlog"]))
+
+
+@pytest.mark.parametrize(
+    "collected",
+    [
+        each_line(lambda line: json.dumps({"severity": "INFO", "jsonPayload": json.loads(line)}) + "\n"),
+        lambda text: json.dumps(
+            {"events": [{"timestamp": 1, "message": each} for each in text.splitlines()]}
+        ),
+        lambda text: text.replace("tool_result", "TOOL_RESULT"),
+    ],
+)
+def test_reactors_lines_read_as_a_collector_exports_them(samples, collected):
+    assert counts(read(collected(samples["structlog"]))) == counts(read(samples["structlog"]))
+
+
+def test_named_fields_are_found_deep_in_a_wrapper():
+    log = {"result": {"tags": ["a"], "records": [{"what": name} for name in NAMES]}}
+    assert [step.event for step in read(log, fields=Fields("what")).steps] == NAMES
+
+
+@pytest.mark.parametrize("how", ["commas", "colour", "logged-pretty", "prefixed-pretty"])
+def test_a_repair_keeps_what_is_around_each_record(how):
+    text = as_text(openai_chat([user(), calls("c1"), user()])["messages"])
+    assert repair_file(as_file(SAVED[how](text)))[0].decode() == SAVED[how](
+        repair_file(as_file(text))[0].decode()
+    )
 
 
 def test_half_an_emoji_a_nan_and_a_stray_byte_do_not_lose_a_message():
@@ -136,6 +205,7 @@ def test_a_folder_is_searched_and_one_bad_file_does_not_hide_the_rest(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep" / "a.gz").write_bytes(gzip.compress(as_text(openai_chat([user()])).encode()))
     (tmp_path / "README").write_text("These are our logs.", encoding="utf-8")
+    (tmp_path / "app.py").write_text('import os\nsend({"a": 1}, 2)\n', encoding="utf-8")
     assert replay(tmp_path).valid
     (tmp_path / "cut.json").write_text('{"messages": [{"ro', encoding="utf-8")
     report = replay(tmp_path, tmp_path / "absent")

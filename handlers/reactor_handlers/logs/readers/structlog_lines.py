@@ -1,28 +1,46 @@
 """Reactor's own structlog lines, among whatever else the host logs."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from reactor import Agent, Usage
 from reactor_handlers.logs.options import Part
+from reactor_handlers.logs.readers.names import Names
 from reactor_handlers.logs.readers.values import as_count, as_object, as_text, as_time
 from reactor_handlers.logs.report import SessionReport, Step
 from reactor_handlers.logs.rows import RowFollower
 from reactor_handlers.logs.tally import Tally
 
 _KINDS = {f"reactor.{kind}": kind for kind in ("transition", "stale", "ignored", "aborted")}
+# Where log collectors put the line that they were given.
+_ENVELOPES = ("jsonPayload", "textPayload", "message", "MESSAGE", "log", "_source")
 
 
 def recognises(line: dict[str, Any]) -> bool:
-    return _kind(line) is not None
+    return _kind(_unwrapped(line)) is not None
+
+
+def _unwrapped(line: dict[str, Any]) -> dict[str, Any]:
+    for key in () if "trigger" in line else _ENVELOPES:
+        inner = line.get(key)
+        if isinstance(inner, str) and '"trigger"' in inner:
+            with contextlib.suppress(ValueError, RecursionError):
+                inner = msgspec.json.decode(inner[inner.index("{") :])
+        if isinstance(inner, dict) and _kind(inner):
+            return inner
+    return line
 
 
 def _kind(line: dict[str, Any]) -> str | None:
     if "trigger" not in line or type(line.get("seq")) is not int:
         return None
     for key in ("event", "message", "msg"):  # Hosts often rename it.
-        if isinstance(name := line.get(key), str) and name in _KINDS:
-            return _KINDS[name]
+        if isinstance(name := line.get(key), str) and name.lower() in _KINDS:
+            return _KINDS[name.lower()]
     return None
 
 
@@ -34,10 +52,11 @@ class _Session(RowFollower):
 def read(part: Part) -> Iterator[SessionReport]:
     sessions: dict[str, _Session] = {}
     unchecked: set[str] = set()
+    names = functools.cache(Names)
     for record in part.records:
         if record.number > part.options.until:
             break
-        line = as_object(record.value)
+        line = _unwrapped(as_object(record.value))
         if (kind := _kind(line)) is None:
             part.scanner.skip(record.value)
             continue
@@ -56,6 +75,8 @@ def read(part: Part) -> Iterator[SessionReport]:
                 part.tally(session_id, record.unit, machine), machine, None
             )
         session.tally.number = record.number
+        if table := session.tally.session.machine:
+            line["trigger"] = names(table).find(line["trigger"]) or line["trigger"]
         if not _take(session, line, kind):
             part.scanner.skip_kind("repeated line")
     yield from (session.close() for session in sessions.values())

@@ -10,7 +10,7 @@ from reactor_handlers.logs.repairing.editors import EDITORS
 from reactor_handlers.logs.repairing.mending import Change, mend
 from reactor_handlers.logs.replaying import Log, name_of, nothing_in, opened
 from reactor_handlers.logs.report import LogError, Report
-from reactor_handlers.logs.scanner import Scanner, Span
+from reactor_handlers.logs.scanner import Scanner, Span, unprefixed
 
 _PASSES = 10
 
@@ -69,9 +69,9 @@ def _repair_once(
 
 def _written(kept: list[Any], added: list[Any], old: list[bytes], span: Span) -> bytes:
     """Values in the place of some lines, laid out as those were."""
-    text = b"".join(line[span.prefix :] or b"\n" for line in old)
+    text = unprefixed(old, span.prefix, span.margin).rstrip().removesuffix(span.suffix)
     newline = b"\r\n" if old[0].endswith(b"\r\n") else b"\n"
-    indent = re.match(rb"[ \t]*", old[1][span.prefix :]) if len(old) > 1 else None
+    indent = re.match(rb"[ \t]*", old[1][span.margin :]) if len(old) > 1 else None
     colon = ": " if re.match(rb'[^"]*"[^"]*": ', text) else ":"
     comma = ", " if colon == ": " and not indent else ","
     pieces = []
@@ -86,7 +86,7 @@ def _written(kept: list[Any], added: list[Any], old: list[bytes], span: Span) ->
             indent=indent[0].decode() if indent else None,
             separators=(comma, colon),
         )
-        rows = dumped.encode("utf-8", "backslashreplace").split(b"\n")
-        pieces.append(newline.join(old[0][: span.prefix] + row for row in rows))
+        rows = dumped.encode("utf-8", "backslashreplace").replace(b"\n", newline + old[0][: span.margin])
+        pieces.append(old[0][: span.prefix] + rows + span.suffix)
     ending = old[-1][len(old[-1].rstrip(b"\r\n")) :]
     return newline.join(pieces) + ending if pieces else b""
