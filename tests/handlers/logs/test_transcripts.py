@@ -3,7 +3,8 @@ import json
 import pytest
 
 from reactor import Image, Usage
-from reactor_handlers.logs import replay
+from reactor_handlers.logs import repair, replay
+from reactor_handlers.logs.repairing.rewriting import repair_file
 from tests.handlers.logs.transcripts import (
     FORMATS,
     TALK,
@@ -259,3 +260,26 @@ def test_codex_gives_time_by_state_and_tool_and_counts_tokens_once():
     assert (session.usage, report.skipped) == (Usage(9, 4), {"novelty": 1})
     assert session.seconds_by_state == {"THINKING": 4, "TOOL_CALL": 4, "IDLE": 1}
     assert (session.tools["search"].calls, session.tools["search"].seconds) == (3, 5)
+
+
+def test_a_codex_rollback_takes_turns_off_the_conversation():
+    lines = codex([user("One"), says("1"), user("Two"), calls("c1"), user("Three"), says("3")])
+    lines.insert(5, {"type": "event_msg", "payload": {"type": "thread_rolled_back", "num_turns": 1}})
+    session = read(lines)
+    assert [message.text for message in session.messages] == ["One", "1", "Three", "3"]
+    assert (session.valid, session.finding_counts) == (True, {"rewind": 1})
+
+
+def test_an_early_codex_rollout_is_read_and_repaired_in_its_own_shape():
+    items = openai_responses([user("<environment_context>"), user(), calls("c1")])["input"]
+    lines = [{"id": "s1", "timestamp": "2025-08-01", "instructions": None}, {"record_type": "state"}, *items]
+    session = read(lines)
+    assert (session.format, session.id, counts(session)) == ("codex", "s1", ("TOOL_CALL", 1, 1, 0))
+    assert json.loads(repair_file(as_file(lines))[0].splitlines()[-1])["type"] == "function_call_output"
+
+
+def test_a_result_whose_call_is_a_stored_item_is_no_orphan():
+    request = openai_responses([user(), result("c1"), says()])
+    request["input"].insert(1, {"type": "item_reference", "id": "fc_1"})
+    assert read(request).valid
+    assert repair(request).transcript == request

@@ -1,17 +1,23 @@
-"""Codex rollouts: Responses items, each in a `response_item` line, among lines that tell of the run."""
+"""Codex rollouts: Responses items, each in a `response_item` line, among lines that tell of the run.
 
+Early rollouts have a header and then the bare items.
+"""
+
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from reactor import Usage, UserMessage
-from reactor_handlers.logs.entries import Entry, Happening, gathered
+from reactor_handlers.logs.entries import Entry, Happening, Rewind, gathered
 from reactor_handlers.logs.options import Part
 from reactor_handlers.logs.readers.openai_responses import grouped, message_in
 from reactor_handlers.logs.readers.values import as_count, as_object, as_text, as_time, word
 
 _TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
+_EARLY_HEADER = {"id", "timestamp", "instructions", "git"}
+_LOOK_BACK = 1000
 _NOT_PROMPTS = (
     "# AGENTS.md instructions",
     "<user_instructions>",
@@ -24,7 +30,17 @@ _NOT_PROMPTS = (
 
 
 def recognises(line: dict[str, Any]) -> bool:
-    return word(line, "type") in _TYPES and isinstance(line.get("payload"), dict)
+    return _is_early_header(line) or (word(line, "type") in _TYPES and isinstance(line.get("payload"), dict))
+
+
+def _is_early_header(line: dict[str, Any]) -> bool:
+    return {"id", "timestamp", "instructions"} <= line.keys() <= _EARLY_HEADER
+
+
+def _kind_and_payload(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if "payload" in line:
+        return word(line, "type"), as_object(line["payload"])
+    return ("session_meta" if _is_early_header(line) else "response_item" if "type" in line else ""), line
 
 
 def entries(part: Part) -> Iterator[Entry]:
@@ -33,18 +49,27 @@ def entries(part: Part) -> Iterator[Entry]:
 
 def _entries(part: Part) -> Iterator[Entry]:
     session, previous, total = None, "", None
+    prompts = deque[int](maxlen=_LOOK_BACK)
     for record in part.records:
         line = as_object(record.value)
-        kind, payload = word(line, "type"), as_object(line.get("payload"))
+        kind, payload = _kind_and_payload(line)
         inner, time = word(payload, "type"), as_time(line.get("timestamp"))
         if kind == "session_meta" and previous != kind:  # A fork's own is followed by its parent's.
+            prompts.clear()
             session = as_text(payload.get("id")) or None
             text = as_object(payload.get("base_instructions")).get("text") or payload.get("instructions")
             yield Entry(UserMessage(as_text(text), source="system"), record, time, session)
         elif kind == "response_item" and (message := message_in(payload)):
             if message.role == "user" and not message.source and message.text.startswith(_NOT_PROMPTS):
                 message = replace(message, source="codex")
+            if message.role == "user" and not message.source:
+                prompts.append(record.number)
             yield Entry(message, record, time, session, payload)
+        elif inner == "thread_rolled_back" and (
+            turns := min(as_count(payload.get("num_turns")), len(prompts))
+        ):
+            undone = [prompts.pop() for _ in range(turns)]
+            yield Entry(Rewind(undone[-1] - 1), record, time, session)
         elif happening := _happening(kind, inner, payload):
             yield Entry(happening, record, time, session)
         elif inner == "token_count":
@@ -52,7 +77,7 @@ def _entries(part: Part) -> Iterator[Entry]:
             if info and info.get("total_token_usage") != total:  # The same count is often told twice.
                 total = info.get("total_token_usage")
                 yield Entry(_usage(as_object(info.get("last_token_usage"))), record, time, session)
-        elif kind and inner:
+        elif inner and payload is not line:
             part.scanner.skip_kind(f"{kind}/{inner}")
         else:
             part.scanner.skip(record.value)

@@ -46,10 +46,17 @@ def entries(part: Part) -> Iterator[Entry]:
 def _entries(part: Part) -> Iterator[Entry]:
     # A request that continues a stored response opens with the results of that response's calls.
     continues = bool(part.holder.get("previous_response_id") or part.holder.get("conversation"))
+    references, called = 0, set[str]()
     for record in part.records:
         item = as_object(record.value)
         message = message_in(item)
         continues = continues and not isinstance(message, Reply)
+        references += part.array is not None and word(item, "type") == "item_reference"
+        if isinstance(message, Reply) and part.array is not None:
+            called.update(call.id for call in message.tool_calls)
+        elif isinstance(message, ToolResult) and references and message.call_id not in called:
+            # Its call may be the stored item that a reference stands for.
+            references, message = references - 1, None
         if message is None or (continues and isinstance(message, ToolResult)):
             part.scanner.skip(record.value)
         else:

@@ -92,11 +92,10 @@ class CodexEditor(ResponsesEditor):
         custom = word(call.entry.block, "type") == "custom_tool_call"
         kind = "custom_tool_call_output" if custom else "function_call_output"
         payload = {"type": kind, "call_id": call.call.id, "output": NO_RESULT}
-        return {
-            "timestamp": call.entry.record.value.get("timestamp"),
-            "type": "response_item",
-            "payload": payload,
-        }
+        line = call.entry.record.value
+        if "payload" not in line:
+            return payload
+        return {"timestamp": line.get("timestamp"), "type": "response_item", "payload": payload}
 
 
 class AnthropicEditor(Editor):
