@@ -65,8 +65,6 @@ def command(
     until = options["until"] is not None
     if agent and until:
         raise click.UsageError("--agent plays whole sessions, so it cannot go with --until")
-    if html and any(_is_same(html, file) for file in files):
-        raise click.UsageError("--html would overwrite a log; name another file")
     with _rereadable(files) as logs:
         steps = bool(html or until or (timeline and not as_json))
         with _progress_bar(logs()) as progress:
@@ -75,7 +73,10 @@ def command(
             timeline = len(report.sessions) == 1 and report.sessions[0].events <= LONGEST_TIMELINE
         if timeline and not (steps or as_json):
             report = replay(*logs(), steps=True, **options)
-        differences = what_if(_find_agent(agent), *logs(), session=options["session"]) if agent else None
+        with contextlib.redirect_stdout(sys.stderr):  # What the user's hooks print is no part of the report.
+            differences = what_if(_find_agent(agent), *logs(), session=options["session"]) if agent else None
+    if html and any(_is_same(html, file) for file in {*files, *(each.file for each in report.sessions)}):
+        raise click.UsageError("--html would overwrite a log; name another file")
     if html:
         from reactor_handlers.viewer import render
 

@@ -26,9 +26,9 @@ def show(report: Report, *, timeline: bool, conversation: bool, differences: lis
     if report.skipped:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.skipped.most_common())
         lines.append(_line(f"Skipped: {kinds}", "dim"))
+    lines.append(_verdict(report))
     if differences is not None:
         lines += _differences(differences)
-    lines.append(_verdict(report))
     if out.is_terminal:
         out.print(Text("\n").join(lines), soft_wrap=True)
     else:

@@ -2,6 +2,7 @@ import gzip
 import json
 
 import pytest
+import structlog
 from click.testing import CliRunner
 
 from reactor_handlers.cli import main
@@ -93,10 +94,25 @@ def test_agent_shows_where_a_log_would_differ(reactor, tmp_path):
     assert (done.exit_code, "differs at message 4" in done.stdout) == (1, True)
 
 
+def test_playing_adds_nothing_to_the_hosts_log_or_to_the_json(reactor, tmp_path):
+    source = "from reactor import *\nloud = Agent(print, hooks=[before_tool(lambda call: print(call))])"
+    (tmp_path / "loud_agents.py").write_text(source, encoding="utf-8")
+    structlog.configure(processors=[logged := structlog.testing.LogCapture()])
+    try:
+        done = reactor("replay good.json --json --agent loud_agents.py:loud")
+    finally:
+        structlog.reset_defaults()
+    assert (json.loads(done.stdout)["differences"], logged.entries) == ([], [])
+    assert "search" in done.stderr
+
+
 def test_html_is_written_but_never_over_a_log(reactor, tmp_path):
     assert reactor("replay broken.json --html page.html").exit_code == 1
     assert "never answered" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert reactor("replay broken.json --html ./broken.json").exit_code == 2
+    assert reactor("replay . --html broken.json").exit_code == 2
+    assert (tmp_path / "broken.json").read_text(encoding="utf-8") == BROKEN
+    assert reactor("replay . --html page.html").exit_code == 1
 
 
 def test_repair_writes_a_valid_file_and_says_what_it_changed(reactor):

@@ -138,6 +138,8 @@ def _refusal(session: SessionReport) -> Difference | None:
 async def _play(
     recorded: SessionReport, agent: Agent[Any], deps: Any, timed: bool
 ) -> tuple[Playback, list[bytes]]:
+    import structlog
+
     script = Script(recorded, timed)
     director = Director(script)
     stand_in = agent.replace(
@@ -153,6 +155,8 @@ async def _play(
         history=recorded.history,
         deps=deps,
         approver=director.approver,
+        # The run has the recording's id, so in the host's log it would pass for the real one.
+        log=structlog.BoundLogger(structlog.ReturnLogger(), [], {}),
     )
     with contextlib.suppress(_RecordingEnds):
         async with live:
