@@ -17,6 +17,7 @@ from reactor import (
     load,
     run_state_machine,
 )
+from reactor.testing import VirtualClock
 from reactor_handlers.logs import Fields, LogError, replay
 from tests.handlers.logs.runs import AGENT, json_logger, record, text_of
 from tests.handlers.logs.transcripts import as_file, counts, read
@@ -201,3 +202,9 @@ def test_any_json_log_is_read_by_the_fields_that_are_named(wrap):
         ("b", "INVALID", 0),
     ]
     assert report.skipped == {"cache_miss": 1}
+
+
+def test_tools_are_still_timed_past_a_refused_record():
+    lines = text_of(VirtualClock().run(lambda: record("wait 1 2", "wait 3 4"))).splitlines(keepends=True)
+    whole, gapped = read("".join(lines)), read("".join(lines[:1] + lines[2:]))
+    assert (gapped.valid, gapped.tools) == (False, whole.tools)

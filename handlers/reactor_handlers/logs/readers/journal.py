@@ -7,7 +7,7 @@ import msgspec
 
 from reactor import Conversation, JournalError, Machine, ReactorError, Recording, Row, core
 from reactor_handlers.logs.options import Part
-from reactor_handlers.logs.readers.values import as_object, as_text, as_time
+from reactor_handlers.logs.readers.values import as_object, as_text, as_time, objects_in
 from reactor_handlers.logs.report import SessionReport, Step
 from reactor_handlers.logs.rows import RowFollower
 from reactor_handlers.logs.tally import Tally, step_of
@@ -200,7 +200,7 @@ class _Replay:
         tally.number, time = self._lines.number, as_time(record.get("time"))
         event, target, recorded = (as_text(record.get(key)) for key in ("event", "target", "kind"))
         if not recorded and tally.session.machine and tally.session.machine.name == "agent":
-            _count_data(tally, source, event, target, as_object(data), time)
+            _count_data(tally, source, record, time)
         kind = kind or recorded or "transition"
         self.rows.take_step(Step(record["seq"], tally.where, time, source, event, target, kind, data))
 
@@ -227,15 +227,17 @@ def _count_messages(
                 tally.answered(message.call_id, message.status, after.time)
 
 
-def _count_data(
-    tally: Tally, source: str, event: str, target: str, data: dict[str, Any], time: float | None
-) -> None:
+def _count_data(tally: Tally, source: str, record: dict[str, Any], time: float | None) -> None:
     """The counts past a refused record, where there is no conversation to read them from."""
+    event, target, data = record["event"], record["target"], as_object(record.get("data"))
     if (source, target) == ("IDLE", "THINKING"):
         tally.turn()
-    calls = as_object(data.get("reply", data)).get("tool_calls")
-    for call in map(as_object, calls if isinstance(calls, list) else ()):
-        tally.called(as_text(call.get("id")), as_text(call.get("name")), None, time)
+    calls = objects_in(as_object(data.get("reply", data)).get("tool_calls"))
+    ids, start = [as_text(call.get("id")) for call in calls], record.get("start")
+    if isinstance(start, list) and len(start) == len(calls):  # The table renames a missing or repeated id.
+        ids = [as_text(token).partition(":")[2] for token in start]
+    for call_id, call in zip(ids, calls, strict=True):
+        tally.called(call_id, as_text(call.get("name")), None, time)
     if event == "tool_result":
         tally.answered(as_text(data.get("call_id")), as_text(data.get("status", "ok")), time)
     for call_id in tally.open_calls() if target != "TOOL_CALL" else ():
