@@ -136,7 +136,7 @@ class Run:
         """Answer a link's `query`. It changes nothing."""
         written = self._orders.written
         idle = written is not None and written.state == IDLE and not written.context.inbox
-        turn, c = decode(question, int), written and written.context
+        turn, c = decode(question, int), written.context if written else None
         over = c is not None and (turn > len(c.accepted) or c.endings.find(turn) is not None)
         alone = not any(errand.token.startswith("tool:") for errand in self._orders.dying.values())
         return encode(Status(self.seq, idle, over, alone))

@@ -88,8 +88,9 @@ class Worker:
         follower = self._copies(session).current
         snapshot = await follower.latest(errand.seq)
         job = snapshot.plan.jobs.get(errand.token)
-        journal, deadline = self._store.journal(session), job and self._deadline(snapshot, errand.token)
-        place = Work(session, errand.token, journal.child(errand.token), deadline, suspended)
+        deadline = self._deadline(snapshot, errand.token) if job else None
+        child = self._store.journal(session).child(errand.token)
+        place = Work(session, errand.token, child, deadline, suspended)
         site = RemoteSite(place, snapshot, link, follower.latest)
         if errand.kind == "decide":
             return encode(await self._decide(site, errand, snapshot))
@@ -99,7 +100,8 @@ class Worker:
     # The journal
 
     def _copies(self, session: str) -> _Copies:
-        copies = self._kept[session] = self._kept.pop(session, None) or _Copies(self._store, session)
+        copies = self._kept.pop(session) if session in self._kept else _Copies(self._store, session)
+        self._kept[session] = copies
         if len(self._kept) > KEPT_SESSIONS:
             del self._kept[next(iter(self._kept))]
         return copies
