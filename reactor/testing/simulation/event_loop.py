@@ -97,12 +97,13 @@ class SimulatedLoop(asyncio.BaseEventLoop):
         """Unwind whatever is left, with the clock stopped, and close."""
         self.dead = self.buried = True
         for _ in range(20):
-            if not (left := [task for task in self.tasks if not task.done()]):
+            if all(task.done() for task in self.tasks):
                 break
-            for task in left:
-                task.cancel()
+            # Run first: a task that is cancelled before it starts never tells its run that it has ended.
             self.ticks_left = 100
             self.run_forever()
+            for task in self.tasks:
+                task.cancel()
         for task in self.tasks:
             task._log_destroy_pending = False  # type: ignore[attr-defined]
         self.tasks.clear()

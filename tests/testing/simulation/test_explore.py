@@ -1,7 +1,9 @@
+import gc
 import hashlib
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -29,6 +31,17 @@ def test_a_seed_gives_the_same_journal_in_another_process():
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     other = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment, text=True)
     assert other.strip() == digest(7) != digest(8)
+
+
+def test_no_run_is_kept_alive_after_its_crash():
+    class World:
+        pass
+
+    worlds = weakref.WeakSet()
+    sweep(PLAIN, deps=World, faults=["crash"], invariants=[lambda run: worlds.add(run.deps)]).check()
+    for _ in range(3):  # Each collection frees what a weak table of anyio's held for the one before.
+        gc.collect()
+    assert not worlds
 
 
 def at_most_one_unknown(run):
