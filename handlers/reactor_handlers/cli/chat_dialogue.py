@@ -39,7 +39,7 @@ _TROUBLES = {"model_failed": "failed", "model_timeout": "timed out", "stall_time
 _EARLY_STOPS = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "reached its token limit"),
     "model_context_window_exceeded": "filled the model's context",
-    "refusal": "was refused by the provider",
+    "refusal": "is a refusal",
     "content_filter": "was stopped by the provider's filter",
 }
 

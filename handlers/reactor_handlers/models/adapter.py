@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import os
+import re
 import threading
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any, ClassVar
@@ -10,12 +11,13 @@ from urllib.parse import urlsplit
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from reactor import BuildError, Message, ModelError, ModelRequest, Reply
 from reactor_handlers.models import failures
-from reactor_handlers.models.layout import without
+from reactor_handlers.models.layout import AFRESH, without
 from reactor_handlers.models.reading import Reader
-from reactor_handlers.models.transcript import Ids, Json, Transcript
+from reactor_handlers.models.transcript import Converted, Ids, Json, Transcript
 from reactor_handlers.redaction import without_secrets
 
 _SDK_OPTIONS = ("extra_headers", "extra_query", "timeout")
@@ -42,6 +44,7 @@ class Adapter(abc.ABC):
 
     _api: ClassVar[str]
     _prefix: ClassVar[str]  # Of the SDK's environment variables.
+    _stale_thinking: ClassVar[re.Pattern[str] | None] = None  # How the API refuses thinking that it gave.
 
     def __init__(
         self,
@@ -74,7 +77,11 @@ class Adapter(abc.ABC):
     async def __call__(self, request: ModelRequest) -> Reply:
         client = self._client(anyio.lowlevel.current_token())
         try:
-            return await self._ask(client, request)
+            reply = await self._reply(client, request)
+            if request.output_schema is not None and reply.stop_reason in ("refusal", "content_filter"):
+                # The agent would ask again until `max_steps`, as for any answer that does not fit.
+                raise ModelError(f"it refused, so there is no typed answer. {reply.text}")
+            return reply
         except ModelError as error:
             failure = error
         # Raised out here, it has no link to the SDK's exception, which may hold the key.
@@ -98,7 +105,9 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def _convert(self, message: Message, ids: Ids) -> list[Json]: ...
     @abc.abstractmethod
-    async def _ask(self, client: Any, request: ModelRequest) -> Reply: ...
+    async def _ask(
+        self, client: Any, request: ModelRequest, converted: Converted, thinking_from: int
+    ) -> Reply: ...
     @abc.abstractmethod
     def _events(self, client: Any, body: Json) -> AsyncGenerator[Any, None]: ...
 
@@ -149,6 +158,19 @@ class Adapter(abc.ABC):
             yield from fields.items()
 
     # One request
+
+    async def _reply(self, client: Any, request: ModelRequest) -> Reply:
+        """Ask and, if the earlier thinking is refused, ask once more without it."""
+        converted = self._transcript.of(request.messages)
+        afresh = (at for at, parts in enumerate(converted) if parts and parts[0] is AFRESH)
+        try:
+            return await self._ask(client, request, converted, max(afresh, default=0))
+        except ModelError as error:
+            if not (self._stale_thinking and self._stale_thinking.search(str(error))):
+                raise
+        request.retract()
+        reply = await self._ask(client, request, converted, len(converted))
+        return replace(reply, blocks=(AFRESH, *reply.blocks))
 
     def _is_own(self, reply: Reply) -> bool:
         """Whether a reply's opaque parts mean anything to this server."""

@@ -11,12 +11,11 @@ from reactor_handlers.models.anthropic_stream import MessagesReader
 from reactor_handlers.models.images import base64_of
 from reactor_handlers.models.layout import AFRESH, laid_out, without
 from reactor_handlers.models.schemas import parameters_of
-from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
+from reactor_handlers.models.transcript import Converted, Ids, Json, result_text, safe_name, user_text
 
 _MAX_TOKENS = 16_384
 _MOST_PAUSES = 20
 _THINKING = ("thinking", "redacted_thinking")
-_STALE_THINKING = re.compile(r"HTTP 400.*Invalid `\w+` in `(redacted_)?thinking` block")
 
 
 class Anthropic(Adapter):
@@ -34,6 +33,8 @@ class Anthropic(Adapter):
 
     _api = "anthropic"
     _prefix = "ANTHROPIC"
+    # Compaction, a hook or new instructions have changed the history that it was signed with.
+    _stale_thinking = re.compile(r"^HTTP 400.*Invalid `\w+` in `(redacted_)?thinking` block")
 
     def _new_client(self, **options: Any) -> Any:
         with needs_extra("anthropic"):
@@ -63,28 +64,16 @@ class Anthropic(Adapter):
             async for event in await raw.parse(to=anthropic.AsyncStream[object]):
                 yield event
 
-    async def _ask(self, client: Any, request: ModelRequest) -> Reply:
-        converted = self._transcript.of(request.messages)
-        afresh = [at for at, parts in enumerate(converted) if parts and parts[0] is AFRESH]
-        try:
-            return await self._finish(client, request, _messages(converted, afresh[-1] if afresh else 0), [])
-        except ModelError as error:
-            if not _STALE_THINKING.match(str(error)):
-                raise
-        # Compaction, a hook or new instructions have changed the history that some thinking was signed with.
-        request.retract()
-        return await self._finish(client, request, _messages(converted, len(converted)), [AFRESH])
-
-    async def _finish(
-        self, client: Any, request: ModelRequest, messages: list[Json], first: list[Json]
+    async def _ask(
+        self, client: Any, request: ModelRequest, converted: Converted, thinking_from: int
     ) -> Reply:
         """Ask, and ask on for as long as the server pauses in running tools of its own."""
-        body, reader = self._body(request, messages), MessagesReader()
+        body, reader = self._body(request, _messages(converted, thinking_from)), MessagesReader()
         resumed: Json = {}
         for _ in range(_MOST_PAUSES):
             await self._read(client, body | resumed, reader, request)
             if reader.end_message() != "pause_turn":
-                return reader.reply(self.provider, self.name, first)
+                return reader.reply(self.provider, self.name)
             resumed = {"messages": [*body["messages"], {"role": "assistant", "content": reader.content}]}
             resumed |= {"container": reader.container} if reader.container else {}
         raise ModelError(f"the server paused {_MOST_PAUSES} times in one reply")
@@ -144,7 +133,7 @@ def _content(reply: Reply, ids: Ids) -> list[Json]:
     return blocks
 
 
-def _messages(converted: list[list[Json]], thinking_from: int) -> list[Json]:
+def _messages(converted: Converted, thinking_from: int) -> list[Json]:
     """Messages whose roles alternate, from the user's."""
     messages: list[Json] = []
     for index, parts in enumerate(converted):

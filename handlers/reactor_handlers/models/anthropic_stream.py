@@ -73,14 +73,14 @@ class MessagesReader:
             block[name] = joined([block.get(name) or "", *added]) if is_text else added[-1]
         return block
 
-    def reply(self, provider: str, model: str, first_blocks: list[Json]) -> Reply:
+    def reply(self, provider: str, model: str) -> Reply:
         return Reply(
             text="".join(block["text"] for block in self.content if block["type"] == "text"),
             tool_calls=tuple(self._calls),
             usage=self._usage,
             model=self._message.get("model") or model,
             provider=provider,
-            blocks=(*first_blocks, *map(_kept, self.content)),
+            blocks=tuple(map(_kept, self.content)),
             stop_reason=self._message.get("stop_reason"),
         )
 

@@ -21,7 +21,7 @@ def model_named(name: str, **options: Any) -> OpenAIResponses | OpenAIChat | Ant
         name: Such as `anthropic:claude-sonnet-4-6` or `openai-chat:qwen3:8b`.
         options: Passed to that provider's class.
     """
-    provider, _, model = (part.strip() for part in name.partition(":"))
+    provider, _, model = (part.strip() for part in str(name).partition(":"))
     if not model:
         raise BuildError(f"the model {name!r} is not PROVIDER:NAME (providers: {', '.join(_PROVIDERS)})")
     if provider.lower() not in _PROVIDERS:

@@ -10,7 +10,7 @@ from reactor_handlers.models.images import url_of
 from reactor_handlers.models.layout import without
 from reactor_handlers.models.openai_chat_stream import ChatReader
 from reactor_handlers.models.openai_sdk import OpenAIAdapter, answer_format, function_of
-from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
+from reactor_handlers.models.transcript import Converted, Ids, Json, result_text, safe_name, user_text
 
 
 class OpenAIChat(OpenAIAdapter):
@@ -30,9 +30,11 @@ class OpenAIChat(OpenAIAdapter):
     def _open(self, client: Any, **arguments: Any) -> Any:
         return client.chat.completions.with_streaming_response.create(messages=[], **arguments)
 
-    async def _ask(self, client: Any, request: ModelRequest) -> Reply:
+    async def _ask(
+        self, client: Any, request: ModelRequest, converted: Converted, thinking_from: int
+    ) -> Reply:
         body = {
-            "messages": self._messages(request),
+            "messages": self._messages(request, converted),
             "tools": [{"type": "function", "function": function_of(tool)} for tool in request.tools],
             "stream_options": {"include_usage": True},
             "response_format": self._response_format(request),
@@ -48,11 +50,11 @@ class OpenAIChat(OpenAIAdapter):
             return {"type": "json_schema", "json_schema": wanted}
         return None
 
-    def _messages(self, request: ModelRequest) -> list[Json]:
+    def _messages(self, request: ModelRequest, converted: Converted) -> list[Json]:
         instructions = instructions_of(request)
         messages = [{"role": "system", "content": instructions}] if instructions else []
         pictures: list[Json] = []  # Only a user's message can hold a tool's, and it must follow the batch.
-        for parts in self._transcript.of(request.messages):
+        for parts in converted:
             if parts and parts[0]["role"] == "tool":
                 messages.append(parts[0])
                 pictures += parts[1:]

@@ -31,6 +31,7 @@ class ChatReader:
 
     def __init__(self) -> None:
         self.done = False
+        self._refused = False
         self._model: str | None = None
         self._finish_reason: str | None = None
         self._usage: Json | None = None
@@ -64,6 +65,7 @@ class ChatReader:
             if not value or name in _OF_THE_CHUNK:
                 continue
             if name in ("content", "refusal"):
+                self._refused = self._refused or name == "refusal"
                 text += value if isinstance(value, str) else "".join(map(self._read_part, value))
             elif name == "tool_calls":
                 for piece in value:
@@ -135,7 +137,7 @@ class ChatReader:
             model=self._model or model,
             provider=provider,
             blocks=(fields,) if fields else (),
-            stop_reason=self._finish_reason,
+            stop_reason="refusal" if self._refused else self._finish_reason,
         )
 
 

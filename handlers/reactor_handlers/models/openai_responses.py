@@ -5,17 +5,16 @@ from typing import Any
 
 import msgspec
 
-from reactor import Image, Message, ModelError, ModelRequest, Reply, Usage
+from reactor import Image, Message, ModelRequest, Reply, Usage
 from reactor_handlers.models import failures
 from reactor_handlers.models.adapter import instructions_of
 from reactor_handlers.models.images import url_of
 from reactor_handlers.models.layout import AFRESH, laid_out, without
 from reactor_handlers.models.openai_sdk import DONE, OpenAIAdapter, answer_format, function_of
 from reactor_handlers.models.reading import count, joined, tool_call
-from reactor_handlers.models.transcript import Ids, Json, result_text, safe_name, user_text
+from reactor_handlers.models.transcript import Converted, Ids, Json, result_text, safe_name, user_text
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")
-_UNREADABLE = re.compile(r"encrypted content.* could not be (verified|decrypted)", re.IGNORECASE)
 
 
 class OpenAIResponses(OpenAIAdapter):
@@ -30,29 +29,19 @@ class OpenAIResponses(OpenAIAdapter):
     """
 
     _api = "openai-responses"
+    # It was sealed for another account, or by another server at this host.
+    _stale_thinking = re.compile(r"(?i)encrypted content.* could not be (verified|decrypted)")
 
     def _open(self, client: Any, **arguments: Any) -> Any:
         return client.responses.with_streaming_response.create(**arguments)
 
-    async def _ask(self, client: Any, request: ModelRequest) -> Reply:
-        converted = self._transcript.of(request.messages)
-        afresh = [at for at, parts in enumerate(converted) if parts and parts[0] is AFRESH]
-        try:
-            return await self._finish(client, request, _input_items(converted, max(afresh, default=0)), [])
-        except ModelError as error:
-            if not _UNREADABLE.search(str(error)):
-                raise
-        # The reasoning was sealed for another account, or by another server at this host.
-        request.retract()
-        return await self._finish(client, request, _input_items(converted, len(converted)), [AFRESH])
-
-    async def _finish(
-        self, client: Any, request: ModelRequest, items: list[Json], first: list[Json]
+    async def _ask(
+        self, client: Any, request: ModelRequest, converted: Converted, thinking_from: int
     ) -> Reply:
         wanted = answer_format(request)
         body = {
             "instructions": instructions_of(request) or None,
-            "input": items,
+            "input": _input_items(converted, thinking_from),
             # A strict tool's optional arguments would become required ones.
             "tools": [{"type": "function", **function_of(tool), "strict": False} for tool in request.tools],
             "text": wanted and {"format": {"type": "json_schema", **wanted}},
@@ -61,7 +50,7 @@ class OpenAIResponses(OpenAIAdapter):
         }
         reader = _ResponsesReader()
         await self._read(client, self._with_settings(body, request), reader, request)
-        return reader.reply(self.provider, self.name, first)
+        return reader.reply(self.provider, self.name)
 
     def _convert(self, message: Message, ids: Ids) -> list[Json]:
         if message.role == "user":
@@ -87,11 +76,11 @@ class OpenAIResponses(OpenAIAdapter):
         )
 
 
-def _input_items(converted: list[list[Json]], reasoning_from: int) -> list[Json]:
-    """Before `reasoning_from`, only text, calls and results, with no ids to tie them to reasoning."""
+def _input_items(converted: Converted, thinking_from: int) -> list[Json]:
+    """Before `thinking_from`, only text, calls and results, with no ids to tie them to reasoning."""
     plain = ("message", "function_call", "function_call_output")
-    earlier = (item for parts in converted[:reasoning_from] for item in parts if item["type"] in plain)
-    later = (item for parts in converted[reasoning_from:] for item in parts if item is not AFRESH)
+    earlier = (item for parts in converted[:thinking_from] for item in parts if item["type"] in plain)
+    later = (item for parts in converted[thinking_from:] for item in parts if item is not AFRESH)
     return [*(without(item, "id") for item in earlier), *later]
 
 
@@ -140,16 +129,18 @@ class _ResponsesReader:
             self.done, self._response = True, event["response"]
         return ""
 
-    def reply(self, provider: str, model: str, first_blocks: list[Json]) -> Reply:
+    def reply(self, provider: str, model: str) -> Reply:
         if not self.done:
             raise failures.cut_short()
         response, texts, calls, blocks = self._response, [], [], []
+        refused = False
         why_cut = (response.get("incomplete_details") or {}).get("reason")
         items = max(self._items, response.get("output") or [], key=len)  # Servers may leave either short.
         for item in items:
             if item["type"] == "message":
                 parts = item.get("content") or ()
                 texts.append(joined(part.get("text") or part.get("refusal") or "" for part in parts))
+                refused = refused or any(part.get("refusal") for part in parts)
                 notes = [note for part in parts for note in part.get("annotations") or ()]
                 item = without(item, "content") | {"length": len(texts[-1]), "annotations": notes}
             elif item["type"] == "function_call":
@@ -164,8 +155,8 @@ class _ResponsesReader:
             usage=_usage_of(response["usage"]) if response.get("usage") else None,
             model=response.get("model") or model,
             provider=provider,
-            blocks=(*first_blocks, *blocks),
-            stop_reason=why_cut or response.get("status"),
+            blocks=tuple(blocks),
+            stop_reason="refusal" if refused else why_cut or response.get("status"),
         )
 
 

@@ -12,6 +12,7 @@ from reactor_handlers.models.images import with_sendable_images
 
 Json = dict[str, Any]
 Ids = tuple[str, ...]
+Converted = list[list[Json]]  # The parts that each message converts to.
 
 _is_safe_id = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
 
@@ -26,7 +27,7 @@ class Transcript:
         self._convert, self._provider = convert, provider
         self._known: dict[int, tuple[Ids, list[Json], object]] = {}
 
-    def of(self, messages: Iterable[Message]) -> list[list[Json]]:
+    def of(self, messages: Iterable[Message]) -> Converted:
         """What each message converts to. The parts are shared between requests: never change them."""
         known, converted = self._known, []
         taken: set[str] = set()

@@ -15,6 +15,7 @@ from reactor_handlers.models import Anthropic, OpenAIChat, OpenAIResponses, mode
 from tests.handlers.models.wire import hello, weather
 from tests.strict_server import Answer, Failure, Stream, chunk_count
 from tests.strict_server.answers import data, event
+from tests.strict_server.anthropic import message_chunks
 
 PROVIDERS = {"openai": OpenAIResponses, "openai-chat": OpenAIChat, "anthropic": Anthropic}
 
@@ -149,6 +150,7 @@ async def test_a_name_gives_a_model_set_up_from_the_usual_variables(server, envi
     ("name", "says"),
     [
         ("gpt-5", "not PROVIDER:NAME"),
+        (None, "not PROVIDER:NAME"),
         ("openai:", "not PROVIDER:NAME"),
         ("antropic:x", "did you mean 'anthropic'"),
     ],
@@ -215,3 +217,21 @@ def test_a_keyword_that_is_no_setting_is_refused_and_not_sent_in_the_body(server
     with pytest.raises(BuildError, match=says) as refusal:
         server.model(api, **options)
     assert "hunter22" not in str(refusal.value)
+
+
+def refusal(api):
+    if api == "anthropic":
+        return Stream(list(message_chunks([({"type": "text", "text": "No."}, [])], "refusal")))
+    if api == "openai-chat":
+        return Stream([data({"choices": [{"delta": {"refusal": "No."}, "finish_reason": "stop"}]})])
+    said = {"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}
+    return Stream([event("response.completed", response={"status": "completed", "output": [said]})])
+
+
+async def test_a_refusal_is_an_end_and_a_typed_answer_is_not_asked_for_again(server, api):
+    server.script = [refusal(api)]
+    plain = await Agent(server.model(api)).run("Go.")
+    assert (plain.outcome, plain.messages[-1].stop_reason) == ("done", "refusal")
+    typed = await Agent(server.model(api), output=list[int]).run("Go.")
+    assert (typed.outcome, typed.error) == ("failed", "test: it refused, so there is no typed answer. No.")
+    assert len(server.requests) == 2
