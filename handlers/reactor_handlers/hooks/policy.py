@@ -1,7 +1,7 @@
 """Allows, asks about or denies each tool call, by rules."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from reactor import (
     Ask,
@@ -56,7 +56,7 @@ def permissions(
         if ctx.step == 1:
             schemas = {tool.name: tool.parameters for tool in request.tools}
             for rule in named:
-                _check_arguments(rule, schemas.get(rule.tool, {}).get("properties"))
+                _check_arguments(rule, schemas.get(rule.tool, {}))
 
     hooks = [before_tool(permissions)]
     if named:
@@ -71,7 +71,9 @@ def _rules(given: Rules) -> list[Rule]:
     return [each if isinstance(each, Rule) else Rule(each) for each in several]
 
 
-def _check_arguments(rule: Rule, known: dict[str, object] | None) -> None:
+def _check_arguments(rule: Rule, schema: dict[str, Any]) -> None:
+    known = schema.get("properties", {})
+    takes_any = not known and schema.get("additionalProperties") is not False
     for name in rule.arguments:
-        if known and name not in known:
+        if not takes_any and name not in known:
             raise BuildError(f"rule {rule}: the tool has no argument {name!r}{did_you_mean(name, known)}")

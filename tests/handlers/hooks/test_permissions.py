@@ -151,3 +151,11 @@ async def test_an_expression_in_a_deny_rule_covers_any_command_of_a_chain(comman
     policy = permissions(deny=[Rule("shell", command=re.compile("rm .*"))], default="allow")
     assert await decision(policy, "shell", command=command) == "deny"
     assert await decision(policy, "shell", command="echo rm x") == "allow"
+
+
+async def test_a_rule_about_an_argument_of_a_tool_that_has_none_fails_the_turn():
+    async def reset() -> str:
+        return "ran"
+
+    agent = Agent(ScriptedModel(), tools=[reset], hooks=[permissions(deny=Rule("reset", hard=True))])
+    assert "no argument 'hard'" in (await agent.run("go")).error
