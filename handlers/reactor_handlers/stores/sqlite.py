@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import anyio
 
-from reactor import JournalError
+from reactor import BuildError, JournalError
 from reactor_handlers.stores.database import Database, Place, Row
 
 T = TypeVar("T")
@@ -35,6 +35,8 @@ class SQLiteStore(Database):
 
     def __init__(self, path: str | os.PathLike[str], *, prefix: str = "reactor", fsync: bool = False) -> None:
         super().__init__(prefix)
+        if isinstance(path, str) and "://" in path:
+            raise BuildError("path is a file's path, such as 'chats.db', not a URL")
         self._path, self._fsync = Path(path), fsync
         self._connection: sqlite3.Connection | None = None
         self._one_thread = anyio.CapacityLimiter(1)  # Its own, which sync tools cannot use up.

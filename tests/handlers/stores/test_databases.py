@@ -99,3 +99,8 @@ async def test_sqlite_waits_for_another_writers_lock_without_blocking_the_loop(t
             assert not writing.done()
         await writing
         assert await journal.read() == [b"{}"]
+
+
+def test_a_sqlite_url_is_not_taken_for_a_path():
+    with pytest.raises(BuildError, match="not a URL"):
+        SQLiteStore("sqlite:///chats.db")
