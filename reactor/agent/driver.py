@@ -18,7 +18,7 @@ from reactor.agent.pure.conversation import Call, Conversation
 from reactor.agent.pure.events import Answer, Approval, Denial, Stop
 from reactor.agent.pure.inbox import MESSAGES
 from reactor.agent.pure.messages import Reply, ToolResult, Usage, UserMessage
-from reactor.agent.pure.planning import COMPACTING
+from reactor.agent.pure.planning import COMPACTING, resumed_event
 from reactor.agent.result import result_of
 from reactor.agent.site import Finished, LiveSite
 from reactor.agent.stamping import stamp
@@ -163,10 +163,7 @@ class AgentDriver(Driver[Conversation]):
 
     def resumed(self, snapshot: Snapshot[Conversation]) -> Event | None:
         self.charge_parent()
-        changed = snapshot.context.settings != self.agent._settings
-        if changed or snapshot.state != IDLE:
-            return Event("resumed", self.agent._settings if changed else None)
-        return None
+        return resumed_event(snapshot.state, snapshot.context, self.agent._settings)
 
     def abandoned(self) -> Event:
         return Event("interrupt", Stop(reason="the session was closed"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Approval
-from reactor.agent.pure.messages import Message, Reply, ToolResult, UserMessage
+from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult, UserMessage
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.result import Result, result_of
 from reactor.core import Snapshot, Step
@@ -51,6 +51,11 @@ class Saved:
     def approvals(self) -> list[Approval]:
         """An agent's calls that wait for a yes or no."""
         return self.context.approvals if isinstance(self.context, Conversation) else []
+
+    @property
+    def host_calls(self) -> list[ToolCall]:
+        """An agent's calls of tools with no body, which wait for `provide`."""
+        return self.context.host_calls if isinstance(self.context, Conversation) else []
 
 
 class Recording:

@@ -3,28 +3,27 @@
 import contextvars
 import copy
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from typing import Any, Generic, Literal, get_args
+from typing import Any, Generic
 
-from reactor.agent import intake, work
+from reactor.agent import requests, work
 from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
-from reactor.agent.pure.events import Answer, Approval, Incoming, Mode, Seed, Stop
+from reactor.agent.pure.events import Approval, Incoming, Seed
 from reactor.agent.pure.inbox import is_repeat
 from reactor.agent.pure.messages import Image, Message, ToolCall, Usage, UserMessage
 from reactor.agent.pure.planning import COMPACTING
+from reactor.agent.requests import WhenBusy
 from reactor.agent.result import OutputT, Result, result_of
 from reactor.agent.site import Finished, LiveSite
 from reactor.agent.turn import Turn, interrupt_event
 from reactor.agent.updates import Update
-from reactor.errors import BuildError, Busy, EventDeclined, TurnError, encodable
+from reactor.errors import BuildError, Busy, EventDeclined, TurnError
 from reactor.machine.five_rows import IDLE
 from reactor.machine.parts import INTERRUPT, Event
 from reactor.runtime.loop import Loop
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.reactor import Block
 from reactor.spelling import checks_keywords, did_you_mean
-
-WhenBusy = Literal["queue", "steer", "interrupt", "reject"]
 
 
 class Session(Block[Conversation], Generic[OutputT]):
@@ -96,7 +95,7 @@ class Session(Block[Conversation], Generic[OutputT]):
             id: Sending the same id again, even after a restart, only returns the first one's turn.
             images: Pictures that go with the text.
         """
-        return await self._accept(intake.user_message(text, images), _checked(when_busy), id)
+        return await self._accept(requests.send(text, when_busy, id, images))
 
     @checks_keywords
     async def notify(
@@ -112,11 +111,7 @@ class Session(Block[Conversation], Generic[OutputT]):
 
         With `wake` it is sent as a message is, under `when_busy`, and its turn is returned.
         """
-        if not source:
-            raise BuildError("a notice needs a source, so that it is never mistaken for the user")
-        if _checked(when_busy) != "steer" and not wake:
-            raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
-        turn = await self._accept(intake.user_message(text, source=source), when_busy if wake else "note", id)
+        turn = await self._accept(requests.notify(text, source, wake, when_busy, id))
         return turn if wake else None
 
     def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
@@ -130,11 +125,11 @@ class Session(Block[Conversation], Generic[OutputT]):
 
     async def approve(self, id: str) -> None:
         """Let a call in `approvals` run. Raises `LookupError` if none has this id."""
-        await self._answer(Event("approved", Answer(id)))
+        await self._answer(requests.approve(id))
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
         """Give a call in `approvals` a `denied` result. Raises `LookupError` if none has this id."""
-        await self._answer(Event("refused", Answer(id, encodable(str(reason or "Denied.")))))
+        await self._answer(requests.deny(id, reason))
 
     async def provide(self, call_id: str, result: Any) -> None:
         """Give a call in `host_calls` its result: what a tool would return, or an exception.
@@ -142,13 +137,8 @@ class Session(Block[Conversation], Generic[OutputT]):
         Raises:
             LookupError: No such call is waiting.
         """
-        token, calls = f"tool:{call_id}", {call.id: call for call in self.host_calls}
-        if call_id not in calls:
-            raise LookupError(f"no call {call_id!r} waits for the host{did_you_mean(call_id, calls)}")
-        call, driver, loop = calls[call_id], self._driver, self._loop
-        made = (
-            work.call_failure(call, result) if isinstance(result, Exception) else intake.result(call, result)
-        )
+        call, made = requests.provide(self.host_calls, call_id, result)
+        token, driver, loop = f"tool:{call_id}", self._driver, self._loop
         site = driver.sites[token] = LiveSite(driver, Finished(token))
         event = await work.review_result(driver.agent, site, call, made)
         try:
@@ -210,17 +200,11 @@ class Session(Block[Conversation], Generic[OutputT]):
             else:
                 await loop.waiters.changed()
 
-    async def _accept(
-        self, message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None
-    ) -> Turn[OutputT]:
-        loop = self._loop
-        incoming = Incoming(message, "queue" if mode == "interrupt" else mode, id)
-        if id is not None:
-            incoming = intake.as_replayed(incoming, Incoming, "the message's id")
-        if mode == "interrupt":
-            letter = Letter(Event(INTERRUPT, Stop(reason="a new message", then=incoming)), "interrupt")
-        else:
-            letter = Letter(Event("message_accepted", incoming), "user")
+    async def _accept(self, event: Event) -> Turn[OutputT]:
+        loop, cuts_in = self._loop, event.name == INTERRUPT
+        incoming: Incoming = event.data.then if cuts_in else event.data
+        mode = "interrupt" if cuts_in else incoming.mode
+        letter = Letter(event, "interrupt" if cuts_in else "user")
         if mode not in ("interrupt", "reject") and not is_repeat(self._conversation, incoming):
             await loop.wait_for_room(self._has_room)
         if mode != "note":
@@ -230,8 +214,8 @@ class Session(Block[Conversation], Generic[OutputT]):
         try:
             accepted = (await loop.send(letter)).context.accepted
         except EventDeclined:
-            if id is None or (number := self._conversation.accepted.find(id)) is None:
-                raise Busy("a turn is running; send with when_busy='queue' to wait for it") from None
+            if incoming.id is None or (number := self._conversation.accepted.find(incoming.id)) is None:
+                raise Busy(requests.REJECTED) from None
             return self._turn(number)
         finally:
             self._arriving -= 1
@@ -257,9 +241,3 @@ class Session(Block[Conversation], Generic[OutputT]):
             raise LookupError(
                 f"no approval {event.data.id!r} is waiting{did_you_mean(event.data.id, waiting)}"
             ) from None
-
-
-def _checked(when_busy: WhenBusy) -> WhenBusy:
-    if when_busy not in (policies := get_args(WhenBusy)):
-        raise BuildError(f"when_busy cannot be {when_busy!r}{did_you_mean(when_busy, policies)}")
-    return when_busy

@@ -75,6 +75,12 @@ class Mailbox:
         else:
             (self.raised if letter.origin == "raised" else self.urgent).append(letter)
 
+    def overtake(self, letter: Letter, deniable: bool) -> None:
+        """A stop has cut this letter's hook short. A result goes behind it, to be kept or made stale."""
+        self.overtaking = True
+        if deniable and letter.origin == "result":
+            self.put(letter)
+
     def take(self, due: Event | None) -> Letter | None:
         if self.raised:
             letter = self.raised.pop(0)

@@ -180,12 +180,11 @@ class Pump:
             timeout = loop.limits.hook_timeout
             ruling = await rule(driver, hooks, event, found[1], timeout, loop.as_replayed, on_wait)
         except CutShort:
-            self._end_wait, loop.mailbox.overtaking = None, True
-            if not driver.deniable(event):
+            self._end_wait = None
+            loop.mailbox.overtake(letter, deniable := driver.deniable(event))
+            if not deniable:
                 return await loop.commit(event, letter)
-            if letter.origin == "result":  # Behind what cut it short, which may keep it or make it stale.
-                loop.mailbox.put(letter)
-            elif letter.origin != "due":
+            if letter.origin not in ("result", "due"):
                 raise EventDenied(loop.snapshot.state, event.name, "its hook was cut short") from None
             return None
         finally:

@@ -2,20 +2,19 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, Literal
+from typing import Any, Generic
 
-from reactor.agent import intake, work
-from reactor.agent.pure.events import Answer, Incoming, Mode, Stop
-from reactor.agent.pure.messages import Image, UserMessage
+from reactor.agent import requests
+from reactor.agent.pure.messages import Image
+from reactor.agent.requests import WhenBusy
 from reactor.agent.result import OutputT, Result, result_of
 from reactor.agent.saved import Recording, Saved, load
-from reactor.agent.session import WhenBusy, _checked
 from reactor.agent.turn import interrupt_event
-from reactor.errors import BuildError, Busy, Closed, JournalError, encodable
+from reactor.errors import BuildError, Busy, Closed, JournalError
 from reactor.journal.file import FileJournal
 from reactor.journal.protocol import Journal
-from reactor.machine.parts import INTERRUPT, Event
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.machine.parts import Event
+from reactor.spelling import checks_keywords
 from reactor.worker import wire
 from reactor.worker.follower import records_in
 
@@ -65,7 +64,7 @@ class RemoteSession(Generic[OutputT]):
         self, text: str, *, when_busy: WhenBusy = "queue", id: str | None = None, images: Iterable[Image] = ()
     ) -> RemoteTurn[OutputT]:
         """Send a user's message, as `Session.send` does."""
-        return await self._accept(intake.user_message(text, images), _checked(when_busy), id)
+        return await self._accept(requests.send(text, when_busy, _or_new(id), images))
 
     @checks_keywords
     async def notify(
@@ -78,11 +77,7 @@ class RemoteSession(Generic[OutputT]):
         id: str | None = None,
     ) -> RemoteTurn[OutputT] | None:
         """Bring in outside news, as `Session.notify` does."""
-        if not source:
-            raise BuildError("a notice needs a source, so that it is never mistaken for the user")
-        if _checked(when_busy) != "steer" and not wake:
-            raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
-        turn = await self._accept(intake.user_message(text, source=source), when_busy if wake else "note", id)
+        turn = await self._accept(requests.notify(text, source, wake, when_busy, _or_new(id)))
         return turn if wake else None
 
     def turn(self, id: int) -> RemoteTurn[OutputT]:
@@ -97,29 +92,25 @@ class RemoteSession(Generic[OutputT]):
 
     async def approve(self, id: str) -> None:
         """Let a waiting call run. Raises `LookupError` if no approval has this id."""
-        await self._answer(Event("approved", Answer(id)))
+        await self._answer(requests.approve(id))
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
         """Give a waiting call a `denied` result. Raises `LookupError` if no approval has this id."""
-        await self._answer(Event("refused", Answer(id, encodable(str(reason or "Denied.")))))
+        await self._answer(requests.deny(id, reason))
 
     async def provide(self, call_id: str, result: Any) -> None:
         """Give a call of a tool with no body its result. Raises `LookupError` if none is waiting."""
         records = await self._journal.read()
-        calls = {call.id: call for call in load(records).context.host_calls} if records else {}
-        if call := calls.get(call_id):
-            failed = isinstance(result, Exception)
-            made = work.call_failure(call, result) if failed else intake.result(call, result)
-            if (await self._post(Event("tool_result", made))).taken:
-                return
-        raise LookupError(f"no call {call_id!r} waits for the host{did_you_mean(call_id, calls)}")
+        _, made = requests.provide(load(records).host_calls if records else (), call_id, result)
+        if not (await self._post(Event("tool_result", made))).taken:
+            raise LookupError(f"call {call_id!r} no longer waits for the host")
 
     async def wait_until_idle(self) -> None:
         """Wait until no turn is running or queued."""
         await wire.until(self._link, lambda status: status.idle)
 
     async def load(self) -> Saved:
-        """The session as its journal stands: `.state`, `.messages`, `.results`, `.approvals`.
+        """The session as its journal stands: `.state`, `.messages`, `.results`, `.approvals`, `.host_calls`.
 
         Raises:
             LookupError: Nothing has been sent to it.
@@ -146,18 +137,15 @@ class RemoteSession(Generic[OutputT]):
         if not (await self._post(event)).taken:
             raise LookupError(f"no approval {event.data.id!r} is waiting")
 
-    async def _accept(
-        self, message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None
-    ) -> RemoteTurn[OutputT]:
-        # Every message has an id, so that the engine may deliver it twice.
-        id = os.urandom(12).hex() if id is None else id
-        incoming = Incoming(message, "queue" if mode == "interrupt" else mode, id)
-        event = Event("message_accepted", intake.as_replayed(incoming, Incoming, "the message's id"))
-        if mode == "interrupt":
-            event = Event(INTERRUPT, Stop(reason="a new message", then=event.data))
+    async def _accept(self, event: Event) -> RemoteTurn[OutputT]:
         if (number := (await self._post(event)).number) is None:
-            raise Busy("a turn is running; send with when_busy='queue' to wait for it")
+            raise Busy(requests.REJECTED)
         return RemoteTurn(self, number)
+
+
+def _or_new(id: str | None) -> str:
+    """Every message has an id, so that the engine may deliver it twice."""
+    return os.urandom(12).hex() if id is None else id
 
 
 async def _copy(source: Journal, lines: Sequence[bytes], target: FileJournal) -> None:

@@ -10,6 +10,7 @@ from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Incoming, Seed, Stop
 from reactor.agent.pure.inbox import is_repeat
+from reactor.agent.pure.planning import resumed_event
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.saved import load
 from reactor.agent.stamping import stamp
@@ -68,7 +69,7 @@ class Run:
         elif saved.seq == handed_over_at:
             for token in saved.plan.jobs:
                 self._order_job(token)
-        elif saved.state != IDLE:
+        else:
             self._resume()
             for token in saved.plan.jobs:
                 self._cut_off(token)
@@ -223,11 +224,10 @@ class Run:
             if letter.stops or not self._mailbox.has_stop():
                 return self._mailbox.take_user(AgentDriver.unseen)
             self._orders.drop(lambda errand: errand.kind == "decide")
-            self._deciding, self._mailbox.overtaking = None, True
-            if letter.event.name not in self._profile.deniable:
+            self._deciding = None
+            self._mailbox.overtake(letter, deniable := letter.event.name in self._profile.deniable)
+            if not deniable:
                 self._commit(self._stamped(letter.event), letter)
-            elif letter.origin == "result":  # Behind what cut it short, which may keep it or make it stale.
-                self._mailbox.put(letter)
         return self._mailbox.take(self._snapshot.plan.due)
 
     def _handle(self, letter: Letter) -> None:
@@ -286,8 +286,8 @@ class Run:
         self._receipts.append((self._snapshot.seq, ticket, receipt))
 
     def _resume(self) -> None:
-        settings = self._profile.settings
-        self._commit(Event("resumed", None if settings == self._snapshot.context.settings else settings))
+        if event := resumed_event(self._snapshot.state, self._snapshot.context, self._profile.settings):
+            self._commit(event)
 
     # Jobs
 

@@ -89,7 +89,7 @@ async def done(maybe):
 
 
 async def conversation_of(session):
-    return (await session.load()).context if hasattr(session, "load") else session
+    return await session.load() if hasattr(session, "load") else session
 
 
 async def until(session, condition):

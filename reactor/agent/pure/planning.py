@@ -102,6 +102,12 @@ def _plan_call(c: Conversation, call: Call, jobs: dict[str, Job], timers: dict[s
             timers[f"approval:{approval.id}/timeout"] = Timer(since + seconds, "approval_timeout", refusal)
 
 
+def resumed_event(state: str, c: Conversation, settings: Settings) -> Event | None:
+    """What a session takes first when it is reopened, if anything."""
+    changed = c.settings != settings
+    return Event("resumed", settings if changed else None) if changed or state != IDLE else None
+
+
 def resume(t: Move) -> Conversation:
     """Take on today's settings, and leave the downtime out of every timeout but an approval's."""
     c, downtime = t.context, t.time - t.context.time

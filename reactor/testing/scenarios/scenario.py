@@ -11,8 +11,8 @@ from msgspec import Struct, field, structs
 
 from reactor.agent.pure.conversation import Outcome
 from reactor.agent.pure.messages import Message, Status, Usage
+from reactor.agent.requests import WhenBusy
 from reactor.agent.saved import Source
-from reactor.agent.session import WhenBusy
 from reactor.testing.scenarios.moments import write_duration
 
 Duration = Annotated[float, "duration"]

@@ -1,0 +1,57 @@
+"""A host's calls on a session, checked and made into events: the same for a live one and a remote one."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
+
+from reactor.agent import intake, work
+from reactor.agent.pure.events import Answer, Incoming, Mode, Stop
+from reactor.agent.pure.messages import Image, ToolCall, ToolResult, UserMessage
+from reactor.errors import BuildError, encodable
+from reactor.machine.parts import INTERRUPT, Event
+from reactor.spelling import did_you_mean
+
+WhenBusy = Literal["queue", "steer", "interrupt", "reject"]
+REJECTED = "a turn is running; send with when_busy='queue' to wait for it"
+
+
+def send(text: str, when_busy: WhenBusy, id: str | None, images: Iterable[Image]) -> Event:
+    return _offer(intake.user_message(text, images), _checked(when_busy), id)
+
+
+def notify(text: str, source: str, wake: bool, when_busy: WhenBusy, id: str | None) -> Event:
+    if not source:
+        raise BuildError("a notice needs a source, so that it is never mistaken for the user")
+    if _checked(when_busy) != "steer" and not wake:
+        raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
+    return _offer(intake.user_message(text, source=source), when_busy if wake else "note", id)
+
+
+def approve(id: str) -> Event:
+    return Event("approved", Answer(id))
+
+
+def deny(id: str, reason: str) -> Event:
+    return Event("refused", Answer(id, encodable(str(reason or "Denied."))))
+
+
+def provide(waiting: Iterable[ToolCall], call_id: str, value: Any) -> tuple[ToolCall, ToolResult]:
+    calls = {call.id: call for call in waiting}
+    if (call := calls.get(call_id)) is None:
+        raise LookupError(f"no call {call_id!r} waits for the host{did_you_mean(call_id, calls)}")
+    failed = isinstance(value, Exception)
+    return call, work.call_failure(call, value) if failed else intake.result(call, value)
+
+
+def _offer(message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None) -> Event:
+    incoming = Incoming(message, "queue" if mode == "interrupt" else mode, id)
+    if id is not None:
+        incoming = intake.as_replayed(incoming, Incoming, "the message's id")
+    if mode == "interrupt":
+        return Event(INTERRUPT, Stop(reason="a new message", then=incoming))
+    return Event("message_accepted", incoming)
+
+
+def _checked(when_busy: WhenBusy) -> WhenBusy:
+    if when_busy not in (policies := get_args(WhenBusy)):
+        raise BuildError(f"when_busy cannot be {when_busy!r}{did_you_mean(when_busy, policies)}")
+    return when_busy
