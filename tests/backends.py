@@ -5,6 +5,7 @@ import inspect
 
 import anyio
 import pytest
+import trio
 from trio.testing import MockClock
 
 from reactor.testing import VirtualClock
@@ -17,7 +18,7 @@ def on_both_backends(test):
         if backend == "asyncio":
             VirtualClock().run(main)
         else:
-            anyio.run(main, backend="trio", backend_options={"clock": MockClock(autojump_threshold=0)})
+            trio.run(main, clock=MockClock(autojump_threshold=0))
 
     del run.__wrapped__
     fixtures = inspect.signature(test).parameters.values()

@@ -145,3 +145,12 @@ async def test_a_denied_call_leaves_the_list_and_a_tool_that_asked_gets_its_time
         assert [approval.id for approval in session.approvals] == ["c/inner"]
         await session.approve("c/inner")
     assert statuses(session.messages) == ["ok", "denied"]
+
+
+async def test_after_an_approval_the_turn_has_the_time_that_it_had_before(clock):
+    model, ask = ScriptedModel(call("wait", "a", seconds=99), delay=4), before_tool(lambda call: Ask())
+    async with Agent(model, tools=[wait], hooks=[ask], limits=Limits(turn_timeout=10)).session() as session:
+        turn = await session.send("Go")
+        await anyio.sleep(100)
+        await session.approve("a")
+        assert ((await turn.result()).outcome, clock.now) == ("timeout", 106)

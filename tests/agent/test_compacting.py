@@ -120,3 +120,15 @@ async def test_an_agent_with_no_compaction_says_how_to_get_one():
     async with Agent(ScriptedModel()).session() as session:
         with pytest.raises(BuildError, match="compaction="):
             await session.compact()
+
+
+async def test_the_compacted_view_indexes_as_a_list_does(clock):
+    agent = agent_with(summarising(4), "One", "Two")
+    async with agent.session() as session:
+        await session.send("Go")
+        await session.compact()
+        await session.send("More")
+    view = agent.model.requests[-1].messages
+    assert [view[index].text for index in range(-3, 3)] == ["5 so far", "One", "More"] * 2
+    with pytest.raises(IndexError):
+        view[3]

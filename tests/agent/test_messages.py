@@ -167,3 +167,22 @@ async def test_denying_one_queued_message_leaves_the_next(clock):
         for text in "abc":
             await session.send(text)
     assert talk(session.messages)[::2] == ["user: a", "user: c"]
+
+
+async def test_news_is_its_own_event_so_a_hook_on_the_users_messages_does_not_see_it():
+    async with Agent(
+        ScriptedModel(), hooks=[before(lambda t: Deny(), event="user_message")]
+    ).session() as session:
+        await session.notify("CI failed", source="ci")
+    assert len(session.messages) == 1
+
+
+async def test_before_a_turn_begins_its_message_makes_the_session_busy_and_keeps_its_place(clock):
+    slow = before(lambda t: anyio.sleep(1), event="user_message")
+    async with Agent(ScriptedModel("Hi", repeat=True), hooks=[slow]).session() as session:
+        await session.send("first")
+        with pytest.raises(Busy):
+            await session.send("no", when_busy="reject")
+        await session.send("queued")
+        await session.send("steer", when_busy="steer")
+    assert [message.text for message in session.messages] == ["first", "steer", "Hi", "queued", "Hi"]

@@ -230,3 +230,12 @@ async def test_bad_typed_answers_end_at_max_steps():
 def test_a_wrong_argument_fails_when_the_thing_is_built(make, words):
     with pytest.raises(BuildError, match=words):
         make(ScriptedModel())
+
+
+async def test_history_keeps_its_results_in_call_order_and_its_ids_stay_its_own(clock):
+    asked = Reply(tool_calls=[ToolCall("a", "wait"), ToolCall("b", "wait")])
+    history = [UserMessage("Go"), asked, ToolResult("b", "second"), ToolResult("a", "first")]
+    agent = Agent(ScriptedModel(call("wait", "a", seconds=1), "Done"), tools=[wait])
+    result = await agent.run("Again", history=history)
+    assert [message.text for message in result.messages[2:4]] == ["first", "second"]
+    assert result.messages[-2].call_id not in ("a", "b")

@@ -44,3 +44,10 @@ def test_an_event_from_an_earlier_visit_to_the_state_is_stale():
 def test_a_wrong_limit_is_refused(wrong, words):
     with pytest.raises(BuildError, match=words):
         Limits(**wrong)
+
+
+def test_work_that_returns_an_event_is_over_even_if_the_row_stays_put():
+    poller = Machine.builder().initial("on").state("on", execute=lambda t: "seen").on("on", "seen").build()
+    assert (
+        step(poller, begin(poller, None, 0).snapshot, Event("seen", token="on:0"), 0).snapshot.plan.jobs == {}
+    )
