@@ -10,9 +10,8 @@ import argparse
 import sys
 import time
 
-from tests.testing.three_rounds import SCENARIOS
-
 from reactor.testing import explore
+from tests.testing.three_rounds import SCENARIOS
 
 
 def main():
