@@ -2,14 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from reactor.agent import intake
 from reactor.agent.pure.conversation import Conversation, Ending, Outcome
 from reactor.agent.pure.messages import Message, Usage
 from reactor.errors import TurnError
 
-OutputT = TypeVar("OutputT")
+if TYPE_CHECKING:  # A default spares users an annotation, but Python has them only from 3.13.
+    import typing_extensions
+
+    OutputT = typing_extensions.TypeVar("OutputT", default=str)
+else:
+    OutputT = TypeVar("OutputT")
 
 
 @dataclasses.dataclass(frozen=True)

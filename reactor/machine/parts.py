@@ -1,11 +1,16 @@
 """What a table is made of, and what its callbacks are given."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from msgspec import Struct
 
-C = TypeVar("C")
+if TYPE_CHECKING:  # A default spares users an annotation, but Python has them only from 3.13.
+    import typing_extensions
+
+    C = typing_extensions.TypeVar("C", default=Any)
+else:
+    C = TypeVar("C")
 
 # Events that the runtime raises by itself.
 INTERRUPT, TIMEOUT, FAILED, DENIED, ABORTED = "interrupt", "timeout", "failed", "denied", "aborted"

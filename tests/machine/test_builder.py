@@ -62,15 +62,30 @@ def test_unreachable_states_and_dead_ends_are_warnings():
     assert len(warned) == 2
 
 
-def test_the_contexts_type_flows_to_callbacks_under_mypy(tmp_path):
+def mypy_says(folder, program):
     pytest.importorskip("mypy")
-    (tmp_path / "user.py").write_text(
+    (folder / "user.py").write_text(program, encoding="utf-8")
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+
+
+def test_a_machine_or_agent_needs_no_annotation_under_mypy(tmp_path):
+    said = mypy_says(
+        tmp_path,
+        "from reactor import Agent, Machine\n"
+        "from reactor.testing import ScriptedModel\n"
+        "door = Machine(initial='shut', transitions={('shut', 'open'): 'ajar'})\n"
+        "agent = Agent(ScriptedModel())\n",
+    )
+    assert said.startswith("Success"), said
+
+
+def test_the_contexts_type_flows_to_callbacks_under_mypy(tmp_path):
+    said = mypy_says(
+        tmp_path,
         "from reactor import Machine, Reactor\n"
         "m = Machine.builder(context=int).on('a', 'go', guard=lambda t: t.context.upper()).build()\n"
         "reveal_type(Reactor(m, context=1).context)\n",
-        encoding="utf-8",
     )
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "user.py"]
-    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert '"int" has no attribute "upper"' in said
     assert 'Revealed type is "int"' in said.replace("builtins.", "")
