@@ -15,7 +15,7 @@ import anyio
 import msgspec
 
 from reactor.errors import BuildError, JournalConflict, JournalError, ReactorWarning
-from reactor.journal.locks import is_claimed, private, try_lock
+from reactor.journal.locks import close_and_unlock, is_claimed, private, try_lock
 from reactor.journal.protocol import Journal
 from reactor.journal.records import HEADER_PREFIX
 
@@ -29,7 +29,8 @@ class FileJournal:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, fsync: bool = False) -> None:
-        self.path = Path(path)
+        self.path = Path(path).absolute()  # A tool may change the working folder.
+        self._name = os.fspath(path)
         self._fsync = fsync
         # Without fsync, a hop to a thread would cost more than a whole tool round.
         self.append_nowait = None if fsync else self._write
@@ -40,7 +41,7 @@ class FileJournal:
         self._bookmark = 0, 0, b""  # A record's number, offset and bytes, so that later reads begin there.
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self._name
 
     async def open(self, start: int = 0) -> Sequence[bytes]:
         with contextlib.ExitStack() as undo:
@@ -67,7 +68,7 @@ class FileJournal:
 
     async def close(self) -> None:
         if self._file:
-            self._file.close()
+            close_and_unlock(self._file)
             self._file = None
 
     async def read(self, start: int = 0) -> Sequence[bytes]:

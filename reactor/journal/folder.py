@@ -10,7 +10,7 @@ import msgspec
 
 from reactor.errors import JournalConflict, JournalError
 from reactor.journal.file import FileJournal, digest, flush
-from reactor.journal.locks import Anchor, private
+from reactor.journal.locks import Anchor, close_and_unlock, private
 
 MAX_OPEN_FILES = 128
 # Names that mean the same on every file system: no capitals, no dots, none of Windows' devices.
@@ -144,7 +144,7 @@ class _SharingJournal(FileJournal):
         assert self._file
         self._store._anchor.claim(self.path)
         self._length = os.fstat(self._file.fileno()).st_size
-        self._file.close()
+        close_and_unlock(self._file)
         self._file, self._parked = None, True
         del self._store._with_file[self]
 

@@ -36,6 +36,16 @@ def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     return True
 
 
+def close_and_unlock(file: io.FileIO) -> None:
+    """Closing alone would leave the lock with any child that was forked while the file was open."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(file.fileno(), fcntl.LOCK_UN)
+    file.close()
+
+
 class Anchor:
     """One writer's claims. Its file exists only while there are any."""
 

@@ -2,6 +2,9 @@ import codecs
 import dataclasses
 import decimal
 import math
+import multiprocessing
+import os
+import signal
 import warnings
 
 import anyio
@@ -62,6 +65,27 @@ async def test_a_second_writer_is_refused_but_a_reader_is_not(path):
         with pytest.raises(JournalConflict, match="another writer"):
             await chatty().run("Me too", journal=path)
         assert (load(path).id, load(path).state) == (session.id, "IDLE")
+
+
+async def test_a_journal_stays_put_when_the_working_folder_changes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with chatty().session(journal=FileJournal("chat.jsonl", fsync=True)) as session:
+        monkeypatch.chdir(tmp_path.parent)
+        (await (await session.send("Go")).result()).check()
+    assert len(load(tmp_path / "chat.jsonl").messages) == 4
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_forked_child_does_not_keep_the_lock(path):
+    async with chatty().session(journal=path):
+        child = multiprocessing.get_context("fork").Process(target=signal.pause)
+        child.start()
+    try:
+        assert len((await chatty().run("More", journal=path)).messages) == 8
+    finally:
+        child.kill()
+        child.join()
 
 
 async def test_a_cut_at_any_byte_opens_as_a_prefix(path):
