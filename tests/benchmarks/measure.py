@@ -16,7 +16,7 @@ from typing import Any
 from tests.benchmarks.agents import AGENTS
 from tests.benchmarks.machines import MACHINES, ROWS, blocks, counts
 
-REPEATS, SLOW_S, CAP_S = 5, 5, 120
+REPEATS, AT_LEAST_S, SLOW_S, CAP_S = 5, 2, 5, 120
 IMPORTS = {
     "reactor": "import reactor",
     "base": "import anyio, structlog, msgspec",
@@ -53,7 +53,10 @@ async def rounds(peer: str, n: int) -> dict[str, Any]:
 
     await AGENTS[peer](add, 3)()  # Warm up.
     samples: list[float] = []
-    while len(samples) < REPEATS and not (samples and samples[-1] * n / 1e6 > SLOW_S):
+    until = time.monotonic() + AT_LEAST_S  # A quick contender's five samples would fit in one noisy moment.
+    while (len(samples) < REPEATS or time.monotonic() < until) and not (
+        samples and samples[-1] * n / 1e6 > SLOW_S
+    ):
         turn = AGENTS[peer](add, n)
         counts.clear()
         gc.collect()
