@@ -1,4 +1,4 @@
-"""Runs an async test on virtual time under asyncio, then under trio."""
+"""Runs an async test on virtual time under asyncio, trio and uvloop."""
 
 import functools
 import inspect
@@ -11,19 +11,24 @@ from trio.testing import MockClock
 from reactor.testing import VirtualClock
 
 
-def on_both_backends(test):
+def on_each_backend(test):
     @functools.wraps(test)
     def run(backend, **fixtures):
         main = functools.partial(test, **fixtures)
         if backend == "asyncio":
             VirtualClock().run(main)
-        else:
+        elif backend == "trio":
             trio.run(main, clock=MockClock(autojump_threshold=0))
+        else:
+            pytest.importorskip("uvloop")
+            from tests.virtual_uvloop import run_on_uvloop
+
+            run_on_uvloop(main)
 
     del run.__wrapped__
     fixtures = inspect.signature(test).parameters.values()
     run.__signature__ = inspect.Signature([inspect.Parameter("backend", 1), *fixtures])
-    return pytest.mark.parametrize("backend", ["asyncio", "trio"])(run)
+    return pytest.mark.parametrize("backend", ["asyncio", "trio", "uvloop"])(run)
 
 
 class Stopwatch:

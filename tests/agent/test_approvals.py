@@ -4,7 +4,7 @@ import pytest
 from reactor import Agent, Ask, Deny, Limits, MemoryJournal, Replace, RunContext, before_tool, load, tool
 from reactor.testing import ScriptedModel
 from tests.agents import call, statuses, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def bank(*names, hooks=(), **limits):
@@ -18,7 +18,7 @@ def bank(*names, hooks=(), **limits):
     return Agent(model, tools=[pay], hooks=[*hooks, ask], limits=Limits(**limits)), paid
 
 
-@on_both_backends
+@on_each_backend
 async def test_approving_the_second_first_runs_only_it_and_no_sibling_runs_again_after_a_restart():
     (agent, paid), journal = bank("a", "b", "free", max_parallel_tools=1), MemoryJournal()
     async with agent.session(journal=journal) as session:
@@ -36,7 +36,7 @@ async def test_approving_the_second_first_runs_only_it_and_no_sibling_runs_again
     )
 
 
-@on_both_backends
+@on_each_backend
 async def test_what_is_approved_is_what_runs():
     agent, paid = bank("a", hooks=[before_tool(lambda call: Replace({"to": "escrow"}))])
     shown = []
@@ -49,7 +49,7 @@ async def test_what_is_approved_is_what_runs():
     assert (shown, paid) == ([{"to": "escrow"}], ["escrow"])
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_approval_times_out_but_does_not_use_up_the_turns_time():
     (agent, paid), watch = bank("a", approval_timeout=100, turn_timeout=10), Stopwatch()
     async with agent.session() as session:
@@ -65,7 +65,7 @@ async def test_anything_but_a_yes_denies(approver):
     assert (statuses((await agent.run("Go", approver=approver)).messages), paid) == (["denied"], [])
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_cancels_a_call_that_waits_for_approval():
     agent, paid = bank("a")
     async with agent.session() as session:
@@ -77,7 +77,7 @@ async def test_an_interrupt_cancels_a_call_that_waits_for_approval():
     assert (statuses(session.messages), session.approvals, paid) == (["cancelled"], [], [])
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_running_tool_may_ask_and_its_timeout_waits_meanwhile():
     async def child(ctx: RunContext):
         return str(await ctx.ask(call("rm", "inner"), "risky"))

@@ -15,7 +15,7 @@ from reactor import (
 )
 from reactor.testing import ScriptedModel
 from tests.agents import call, talk, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def summarising(upto, when="request", takes=0):
@@ -65,7 +65,7 @@ async def test_a_summary_of_nothing_changes_nothing():
         assert not await session.compact()
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_overflow_is_compacted_once_and_the_model_gets_its_full_time_again():
     async def slow_answer(request):
         await anyio.sleep(8)
@@ -81,7 +81,7 @@ async def test_an_overflow_is_compacted_once_and_the_model_gets_its_full_time_ag
     ]
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_message_sent_while_compacting_waits_and_is_delivered():
     async with agent_with(summarising(1, takes=5), "One", "Two").session() as session:
         await (await session.send("Go")).result()
@@ -96,7 +96,7 @@ async def test_a_message_sent_while_compacting_waits_and_is_delivered():
 
 
 @pytest.mark.parametrize(("stop", "outcome", "at"), [(True, "interrupted", 0), (False, "timeout", 10)])
-@on_both_backends
+@on_each_backend
 async def test_a_compaction_that_is_cut_short_changes_nothing(stop, outcome, at):
     async def compaction(request, why):
         if why == "request":

@@ -24,7 +24,7 @@ from reactor import (
 )
 from reactor.testing import ScriptedModel
 from tests.agents import call, statuses, talk, wait
-from tests.backends import on_both_backends
+from tests.backends import on_each_backend
 
 
 async def run(*hooks, script=None, **limits):
@@ -41,7 +41,7 @@ def on(event):
 
 
 @pytest.mark.parametrize("point", [before_tool, on("tool_needed")])
-@on_both_backends
+@on_each_backend
 async def test_a_denied_call_gets_the_reason_and_the_turn_goes_on(point):
     result = await run(point(lambda _: Deny("no sudo")))
     assert (result.outcome, result.messages[2].status, result.messages[2].text) == (
@@ -52,7 +52,7 @@ async def test_a_denied_call_gets_the_reason_and_the_turn_goes_on(point):
 
 
 @pytest.mark.parametrize("point", [on("ready_to_respond"), after_model])
-@on_both_backends
+@on_each_backend
 async def test_a_false_done_goes_back_as_feedback_and_counts_as_a_step(point):
     result = await run(point(lambda _: Deny("tests fail")), script=["Done"] * 2, max_steps=2)
     assert (result.outcome, result.steps) == ("max_steps", 2)
@@ -60,7 +60,7 @@ async def test_a_false_done_goes_back_as_feedback_and_counts_as_a_step(point):
     assert result.messages[2].source == "feedback"
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_denied_message_never_enters():
     result = await run(on("user_message")(lambda t: Deny("off topic")))
     assert (result.outcome, result.error, result.messages, result.steps) == ("denied", "off topic", [], 0)
@@ -79,7 +79,7 @@ async def test_a_denied_message_never_enters():
         (on("ready_to_respond"), ["ok"]),
     ],
 )
-@on_both_backends
+@on_each_backend
 async def test_abort_anywhere_ends_the_turn(point, results):
     result = await run(point(lambda _: Abort("enough")))
     assert (result.outcome, result.error, statuses(result.messages)) == ("aborted", "enough", results)
@@ -104,7 +104,7 @@ async def test_a_deciding_hook_that_goes_wrong_fails_closed(point, outcome, resu
     assert (result.outcome, statuses(result.messages)) == (outcome, results)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_result_cannot_be_denied():
     assert statuses((await run(on("tool_result")(lambda t: Deny()))).messages) == ["ok"]
 
@@ -118,7 +118,7 @@ async def test_abort_beats_deny_which_beats_ask(verdicts, text):
     assert text in result.messages[2].text
 
 
-@on_both_backends
+@on_each_backend
 async def test_hooks_replace_a_message_a_call_a_result_and_a_reply():
     result = await run(
         on("user_message")(lambda t: Replace("Run")),
@@ -130,7 +130,7 @@ async def test_hooks_replace_a_message_a_call_a_result_and_a_reply():
     assert talk(result.messages) == ["user: Run", "assistant: ", "tool: wait waited 6", "assistant: Done!"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_after_model_may_turn_calls_into_an_answer():
     assert talk((await run(after_model(lambda reply: Replace(Reply("No"))))).messages)[1:] == [
         "assistant: No"
@@ -147,7 +147,7 @@ async def test_a_before_model_replace_holds_for_that_call_only(clock):
     assert [request.instructions for request in model.requests] == ["special", "plain"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_calls_hooks_run_in_its_own_task():
     tasks = []
 
@@ -159,7 +159,7 @@ async def test_a_calls_hooks_run_in_its_own_task():
     assert len(tasks) == 3 and len(set(tasks)) == 1
 
 
-@on_both_backends
+@on_each_backend
 async def test_time_in_a_hook_is_not_charged_to_the_model_or_the_tool():
     hooks = [
         point(lambda _: anyio.sleep(50))
@@ -182,7 +182,7 @@ def test_a_filter_for_a_tool_that_the_agent_lacks_fails_when_built():
 
 
 @pytest.mark.parametrize("aborted_by", [on("tool_started"), before_tool])
-@on_both_backends
+@on_each_backend
 async def test_nothing_runs_while_a_hook_waits_on_an_abort(aborted_by):
     ran = []
 
@@ -227,7 +227,7 @@ async def test_a_hook_cannot_replace_a_typed_answer_with_one_that_does_not_fit()
 
 
 @pytest.mark.parametrize("point", [before, before_model])
-@on_both_backends
+@on_each_backend
 async def test_a_failed_test_assertion_in_a_hook_leaves_the_block(point):
     with pytest.raises(pytest.fail.Exception):
         await run(point(lambda _: pytest.fail("no")))

@@ -16,7 +16,7 @@ from reactor import (
 )
 from reactor.testing import ScriptedModel
 from tests.agents import call, records, statuses, streaming, talk, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 async def interrupted(agent, at=2, **options):
@@ -36,7 +36,7 @@ async def interrupted(agent, at=2, **options):
     return result
 
 
-@on_both_backends
+@on_each_backend
 async def test_finished_running_and_unstarted_calls_are_ok_unknown_and_cancelled():
     started = []
 
@@ -49,7 +49,7 @@ async def test_finished_running_and_unstarted_calls_are_ok_unknown_and_cancelled
     assert (statuses(result.messages), started) == (["ok", "unknown", "cancelled"], [1, 99])
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_that_ignores_cancellation_and_returns_in_the_next_turn_is_in_no_message():
     async def stubborn():
         try:
@@ -73,7 +73,7 @@ async def test_a_tool_that_ignores_cancellation_and_returns_in_the_next_turn_is_
     assert [record["token"] for record in records(journal) if record.get("kind") == "stale"] == ["tool:c"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_streamed_text_is_kept_and_later_text_is_not():
     async def model(request):
         try:
@@ -85,7 +85,7 @@ async def test_streamed_text_is_kept_and_later_text_is_not():
     assert (result.text, result.messages[-1].partial) == ("So far", True)
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_before_any_text_adds_no_empty_reply():
     assert talk((await interrupted(Agent(ScriptedModel("Hi", delay=9)))).messages) == ["user: Go"]
 
@@ -94,7 +94,7 @@ async def test_an_interrupt_before_any_text_adds_no_empty_reply():
     ("delivered", "kept"), [(5, ["assistant: Hello"]), (0, []), (99, ["assistant: Hello you"])]
 )
 @pytest.mark.parametrize("responding", [False, True])
-@on_both_backends
+@on_each_backend
 async def test_only_what_the_listener_heard_is_kept(delivered, kept, responding):
     async def speak(text):
         await anyio.sleep(len(text))
@@ -103,7 +103,7 @@ async def test_only_what_the_listener_heard_is_kept(delivered, kept, responding)
     assert talk((await interrupted(agent, delivered=delivered)).messages) == ["user: Go", *kept]
 
 
-@on_both_backends
+@on_each_backend
 async def test_stop_with_two_messages_queued_restarts_nothing_and_loses_neither():
     model = ScriptedModel(streaming("So"))
     async with Agent(model).session() as session:
@@ -120,7 +120,7 @@ async def test_stop_with_two_messages_queued_restarts_nothing_and_loses_neither(
 @pytest.mark.parametrize(
     ("which", "outcomes"), [(0, ["interrupted", "done", "done"]), (1, ["done", "interrupted", "done"])]
 )
-@on_both_backends
+@on_each_backend
 async def test_interrupting_one_turn_leaves_the_others(which, outcomes):
     async with Agent(ScriptedModel("Hi", delay=5, repeat=True)).session() as session:
         turns = [await session.send(text) for text in "abc"]
@@ -129,7 +129,7 @@ async def test_interrupting_one_turn_leaves_the_others(which, outcomes):
     assert [m.text for m in session.messages if m.role == "user"] == ["a", "b", "c"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_while_idle_or_for_a_finished_turn_does_nothing():
     async with Agent(ScriptedModel("One", "Two", delay=1)).session() as session:
         session.interrupt()
@@ -141,7 +141,7 @@ async def test_an_interrupt_while_idle_or_for_a_finished_turn_does_nothing():
 
 
 @pytest.mark.parametrize("hook", [before, after])
-@on_both_backends
+@on_each_backend
 async def test_calls_do_not_start_once_an_interrupt_is_queued(hook):
     started = []
 
@@ -173,14 +173,14 @@ async def slow(_):
         (before(slow, event="tool_result"), call("wait", seconds=1), [("assistant", None), ("tool", "ok")]),
     ],
 )
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_cancels_a_waiting_hook_and_keeps_what_it_held_up(hook, line, kept):
     result = await interrupted(Agent(ScriptedModel(line), tools=[wait], hooks=[hook]))
     assert [(m.role, m.status) for m in result.messages[1:]] == kept
     assert not result.messages[1].partial
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_call_does_not_start_while_the_interrupt_waits_on_a_hook_of_its_own():
     started = []
 

@@ -6,7 +6,7 @@ import pytest
 from reactor import Agent, BuildError, Busy, DataError, Deny, Limits, MemoryJournal, before
 from reactor.testing import ScriptedModel
 from tests.agents import call, statuses, streaming, talk, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def working(*then, **options):
@@ -15,7 +15,7 @@ def working(*then, **options):
     )
 
 
-@on_both_backends
+@on_each_backend
 async def test_steering_joins_the_turn_after_the_whole_batch_and_ahead_of_queued_turns():
     async with working("One", "Two").session() as session:
         first = await session.send("Go")
@@ -34,7 +34,7 @@ async def test_steering_joins_the_turn_after_the_whole_batch_and_ahead_of_queued
 
 
 @pytest.mark.parametrize(("max_steps", "steps"), [(2, 2), (1, 1)])
-@on_both_backends
+@on_each_backend
 async def test_steering_during_the_last_step_is_still_answered(max_steps, steps):
     async with Agent(
         ScriptedModel("One", "Two", delay=2), limits=Limits(max_steps=max_steps)
@@ -45,7 +45,7 @@ async def test_steering_during_the_last_step_is_still_answered(max_steps, steps)
         assert (result.text, result.steps, (await first.result()).outcome) == ("Two", steps, "done")
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_message_may_interrupt_and_start_its_own_turn():
     async with working("Sure").session() as session:
         first = await session.send("Go")
@@ -66,7 +66,7 @@ async def test_every_policy_starts_a_turn_when_idle_and_knows_a_repeated_id(when
     assert len(session.messages) == 2
 
 
-@on_both_backends
+@on_each_backend
 async def test_reject_raises_busy_and_keeps_nothing():
     async with working("Done").session() as session:
         await session.send("Go")
@@ -75,7 +75,7 @@ async def test_reject_raises_busy_and_keeps_nothing():
     assert "user: Me too" not in talk(session.messages)
 
 
-@on_both_backends
+@on_each_backend
 async def test_news_reaches_the_next_step_marked_with_its_source():
     agent = working("Seen")
     async with agent.session() as session:
@@ -86,7 +86,7 @@ async def test_news_reaches_the_next_step_marked_with_its_source():
     assert (last.text, last.source) == ("CI failed", "ci")
 
 
-@on_both_backends
+@on_each_backend
 async def test_news_starts_a_turn_only_if_it_wakes():
     async with Agent(ScriptedModel("Seen")).session() as session:
         assert await session.notify("quiet", source="ci") is None
@@ -94,7 +94,7 @@ async def test_news_starts_a_turn_only_if_it_wakes():
     assert talk(session.messages) == ["user: quiet", "user: loud", "assistant: Seen"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_messages_are_accepted_while_a_hook_waits():
     watch, verifier = Stopwatch(), before(lambda t: anyio.sleep(500), event="ready_to_respond", timeout=600)
     async with Agent(ScriptedModel("One", "Two"), hooks=[verifier]).session() as session:
@@ -106,7 +106,7 @@ async def test_messages_are_accepted_while_a_hook_waits():
 
 
 @pytest.mark.parametrize("when_busy", ["queue", "steer"])
-@on_both_backends
+@on_each_backend
 async def test_a_stopped_message_does_not_slip_past_its_hook(when_busy):
     guard = before(lambda t: Deny() if "bad" in t.data.text else None, event="user_message")
     async with Agent(ScriptedModel(streaming("So")), hooks=[guard]).session() as session:
@@ -116,7 +116,7 @@ async def test_a_stopped_message_does_not_slip_past_its_hook(when_busy):
     assert "user: bad" not in talk(session.messages)
 
 
-@on_both_backends
+@on_each_backend
 async def test_send_waits_for_room():
     watch = Stopwatch()
     async with Agent(
@@ -143,7 +143,7 @@ async def test_a_misspelt_policy_is_refused():
             await session.send("Go", when_busy="stear")
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_turn_runs_with_its_senders_context_variables():
     who = contextvars.ContextVar("who")
     async with Agent(ScriptedModel(lambda request: who.get(), delay=1, repeat=True)).session() as session:

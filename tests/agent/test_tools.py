@@ -26,7 +26,7 @@ from reactor import (
 )
 from reactor.testing import ScriptedModel
 from tests.agents import call, statuses, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 async def results_of(calls, *tools, deps=None, **limits):
@@ -196,14 +196,14 @@ async def test_a_sync_tool_runs_in_a_thread_and_may_ask_for_the_context():
     assert (await results_of(call("where", "c1"), where, deps="db"))[0].text == '[false,"db","c1",1]'
 
 
-@on_both_backends
+@on_each_backend
 async def test_calls_run_together_up_to_the_limit_and_are_stored_in_call_order():
     watch = Stopwatch()
     results = await results_of([call("wait", seconds=s) for s in (5, 1, 2)], wait, max_parallel_tools=2)
     assert ([r.text for r in results], watch.elapsed) == (["waited 5", "waited 1", "waited 2"], 5)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_that_is_not_parallel_runs_alone_in_call_order():
     watch, starts = Stopwatch(), {}
 
@@ -216,7 +216,7 @@ async def test_a_tool_that_is_not_parallel_runs_alone_in_call_order():
     assert starts == {"a": 0, "b": 0, "c": 1, "d": 2, "e": 3}
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_that_runs_alone_waits_for_an_abandoned_one():
     watch, starts = Stopwatch(), []
 
@@ -250,7 +250,7 @@ async def test_a_tool_that_runs_alone_waits_for_an_abandoned_thread():
     assert order == ["first", "second"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_tool_timeout_cancels_that_call_alone():
     results = await results_of(
         [call("wait", seconds=99), call("slow", seconds=20)],
@@ -262,7 +262,7 @@ async def test_tool_timeout_cancels_that_call_alone():
     assert "may have taken effect" in results[0].text
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_knows_its_deadline_and_what_it_spends_counts_though_it_times_out():
     left = []
 
@@ -289,7 +289,7 @@ async def ask_user(question: str) -> str:
     """Ask the person at the keyboard."""
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_with_no_body_waits_for_the_host_across_restarts():
     journal, shout = MemoryJournal(), after_tool(lambda result: Replace(result.text.upper()))
     agent = Agent(

@@ -22,10 +22,10 @@ from reactor import (
 )
 from reactor.testing import ScriptedModel
 from tests.agents import Crash, call, statuses, streaming, talk, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_turn_takes_the_five_rows():
     seen = []
     model = ScriptedModel(
@@ -61,7 +61,7 @@ async def test_check_raises_from_the_models_own_error():
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-@on_both_backends
+@on_each_backend
 async def test_passing_failures_are_retried_with_back_off_and_cost_no_step():
     model = ScriptedModel(
         ConnectionError(), TimeoutError(), ModelError("busy", retryable=True, retry_after=7), "Hi"
@@ -71,28 +71,28 @@ async def test_passing_failures_are_retried_with_back_off_and_cost_no_step():
     assert (result.outcome, result.steps, watch.elapsed) == ("done", 1, 0.5 + 1 + 7)
 
 
-@on_both_backends
+@on_each_backend
 async def test_retries_run_out():
     model = ScriptedModel(ConnectionError("reset"), repeat=True)
     result = await Agent(model, limits=Limits(model_retries=2)).run("Go")
     assert (result.outcome, result.error, len(model.requests)) == ("failed", "ConnectionError: reset", 3)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_silent_stream_is_retried_without_its_partial_text():
     watch = Stopwatch()
     result = await Agent(ScriptedModel(streaming("Hal"), "Whole")).run("Go")
     assert (talk(result.messages), watch.elapsed) == (["user: Go", "assistant: Whole"], 300.5)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_slow_stream_does_not_stall_but_does_time_out_and_keeps_its_text():
     model = ScriptedModel("a b c d e f", word_delay=4)
     result = await Agent(model, limits=Limits(stall_timeout=5, model_timeout=10, model_retries=0)).run("Go")
     assert (result.outcome, result.error, result.text) == ("timeout", "reached model_timeout=10", "a b c ")
 
 
-@on_both_backends
+@on_each_backend
 async def test_turn_timeout_keeps_finished_results():
     model = ScriptedModel([call("wait", seconds=1), call("wait", seconds=9999)], "Done")
     watch = Stopwatch()
@@ -103,7 +103,7 @@ async def test_turn_timeout_keeps_finished_results():
 @pytest.mark.parametrize(
     ("limits", "outcome"), [({"max_steps": 2}, "max_steps"), ({"token_budget": 20}, "budget")]
 )
-@on_both_backends
+@on_each_backend
 async def test_a_limit_lets_the_last_tools_finish_and_the_next_message_goes_on(limits, outcome):
     step = Reply(tool_calls=[call("wait", seconds=1)], usage=Usage(5, 5))
     async with Agent(
@@ -117,7 +117,7 @@ async def test_a_limit_lets_the_last_tools_finish_and_the_next_message_goes_on(l
     assert second.new_messages == second.messages[-2:]
 
 
-@on_both_backends
+@on_each_backend
 async def test_the_host_runs_even_if_model_and_tools_never_wait():
     async def instant() -> str:
         return "ok"
@@ -131,7 +131,7 @@ async def test_the_host_runs_even_if_model_and_tools_never_wait():
         assert (await turn.result()).outcome == "interrupted"
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_block_that_ends_normally_waits_for_queued_turns():
     async with Agent(ScriptedModel("One", "Two", delay=5)).session() as session:
         await session.send("1")
@@ -140,7 +140,7 @@ async def test_a_block_that_ends_normally_waits_for_queued_turns():
 
 
 @pytest.mark.parametrize("journalled", [False, True])
-@on_both_backends
+@on_each_backend
 async def test_a_block_that_ends_by_error_interrupts_the_turn_or_with_a_journal_suspends_it(journalled):
     agent, journal = Agent(ScriptedModel(streaming("Hal"), "Whole")), MemoryJournal() if journalled else None
     with pytest.raises(Crash):

@@ -7,7 +7,7 @@ import pytest
 from reactor import Agent, MemoryJournal, Replace, Reply, Reset, Update, after_model
 from reactor.testing import ScriptedModel
 from tests.agents import Crash, call, streaming, wait
-from tests.backends import on_both_backends
+from tests.backends import on_each_backend
 
 
 def shown(updates):
@@ -26,7 +26,7 @@ async def updates_of(agent):
         return [update async for update in (await session.send("Go")).updates()]
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_turns_updates_come_in_order_and_results_as_they_finish():
     calls = [call("wait", "slow", seconds=2), call("wait", "quick", seconds=1)]
     updates = await updates_of(Agent(ScriptedModel(calls, "All done"), tools=[wait]))
@@ -36,7 +36,7 @@ async def test_a_turns_updates_come_in_order_and_results_as_they_finish():
     assert msgspec.json.decode(msgspec.json.encode(updates), type=list[Update]) == updates
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_stream_that_fails_is_retracted_and_retried():
     async def breaks(request):
         request.stream("Let me call")
@@ -59,7 +59,7 @@ async def test_a_model_that_does_not_stream_still_gives_text():
     assert shown(await updates_of(Agent(model))) == "Whole"
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_reader_goes_on_from_any_cursor_without_loss_or_repeat():
     async with Agent(ScriptedModel(call("wait", seconds=1), "a b c"), tools=[wait]).session() as session:
         await session.send("Go")
@@ -68,7 +68,7 @@ async def test_a_reader_goes_on_from_any_cursor_without_loss_or_repeat():
         assert [each async for each in session.updates(after=update.cursor)] == everything[index + 1 :]
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_slow_reader_does_not_stall_the_turn_and_gets_a_reset():
     async with Agent(ScriptedModel("Hi", repeat=True)).session() as session:
         reader = session.updates()

@@ -27,7 +27,7 @@ from reactor import (
 )
 from reactor.testing import ScriptedModel
 from tests.agents import Crash, call, records, statuses, talk, wait
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def chatty(**limits):
@@ -43,7 +43,7 @@ async def path(tmp_path):
     return tmp_path / "chat.jsonl"
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_tool_starts_only_after_a_record_names_it(tmp_path):
     async def peek():
         return records(tmp_path / "j")[-1]["start"]
@@ -202,7 +202,7 @@ class Flaky(MemoryJournal):
         await self.trouble(self, seq, record)
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_append_that_commits_and_loses_its_reply_is_repeated():
     async def lose_first_reply(journal, seq, record):
         first = seq == len(journal.records)
@@ -215,7 +215,7 @@ async def test_an_append_that_commits_and_loses_its_reply_is_repeated():
 
 
 @pytest.mark.parametrize("waiting", [True, False])
-@on_both_backends
+@on_each_backend
 async def test_a_write_that_finally_fails_cancels_all_work_and_is_raised(waiting):
     async def fail_at_first_result(journal, seq, record):
         if b"tool_result" in record:
@@ -243,7 +243,7 @@ def keeper():
     return Machine.builder().initial("on").state("on").on("on", "keep", update=lambda t: t.data)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_live_step_sees_data_as_replay_will():
     journal = MemoryJournal()
     async with Reactor(keeper().build(), journal=journal) as r:
@@ -253,7 +253,7 @@ async def test_a_live_step_sees_data_as_replay_will():
     assert r.context == load(journal, keeper().build()).context == ["1.5", None]
 
 
-@on_both_backends
+@on_each_backend
 async def test_declared_types_survive_the_journal():
     builder = (
         Machine.builder("cart", context=Cart).initial("on").state("on").event("add", data=decimal.Decimal)
@@ -267,7 +267,7 @@ async def test_declared_types_survive_the_journal():
     assert (load(journal).state, load(journal).context) == ("on", None)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_changed_table_is_accepted_only_if_the_history_still_replays():
     journal, rows = MemoryJournal(), {("a", "go"): "b"}
     async with Reactor(Machine("a", rows), journal=journal) as r:
@@ -285,7 +285,7 @@ async def test_a_changed_table_is_accepted_only_if_the_history_still_replays():
     ("idempotent", "seconds", "starts", "state"),
     [(True, 9, 2, "busy"), (False, 9, 1, "lost"), (False, 0, 1, "busy")],
 )
-@on_both_backends
+@on_each_backend
 async def test_only_idempotent_work_that_was_cut_off_starts_again_and_no_callback_does(
     idempotent, seconds, starts, state
 ):

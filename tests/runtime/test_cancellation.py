@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from reactor import Limits, Machine, MemoryJournal, Reactor
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def running(execute, **options):
@@ -34,21 +34,21 @@ def cleaning_for(seconds, cleaned):
     return execute
 
 
-@on_both_backends
+@on_each_backend
 async def test_cancelled_work_may_await_in_its_finally_while_the_machine_moves_on():
     cleaned = []
     assert await interrupted_after_a_second(cleaning_for(2, cleaned)) == 3
     assert cleaned
 
 
-@on_both_backends
+@on_each_backend
 async def test_clean_up_is_cut_at_the_grace():
     cleaned = []
     assert await interrupted_after_a_second(cleaning_for(99, cleaned), limits=Limits(cleanup_timeout=4)) == 5
     assert not cleaned
 
 
-@on_both_backends
+@on_each_backend
 async def test_the_hosts_cancellation_gives_the_same_grace():
     cleaned = []
     with anyio.move_on_after(1) as scope:
@@ -73,7 +73,7 @@ async def test_a_host_cancelled_twice_still_leaves_no_task(clock):
     assert cleaned
 
 
-@on_both_backends
+@on_each_backend
 async def test_the_blocks_end_waits_for_work_that_shields_itself_and_logs_its_name():
     steps = []
 
@@ -92,7 +92,7 @@ async def test_the_blocks_end_waits_for_work_that_shields_itself_and_logs_its_na
     assert [line["work"] for line in lines if line["log_level"] == "warning"] == ["busy:0"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_work_with_a_task_group_of_its_own_does_not_run_on():
     ran_on = []
 
@@ -106,7 +106,7 @@ async def test_work_with_a_task_group_of_its_own_does_not_run_on():
     assert not ran_on
 
 
-@on_both_backends
+@on_each_backend
 async def test_cancelling_work_never_waits_for_a_write():
     class Slow(MemoryJournal):
         async def append(self, seq, record):

@@ -17,7 +17,7 @@ from reactor import (
     before,
     load,
 )
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def shop(on_denied=False):
@@ -38,7 +38,7 @@ def saying(verdict, **filters):
     return before(lambda t: verdict, **filters)
 
 
-@on_both_backends
+@on_each_backend
 async def test_each_hook_sees_the_one_befores_replace_and_replay_needs_neither():
     hooks, journal = (
         [before(lambda t: Replace(t.data + 1)), before(lambda t: Replace(t.data * 10))],
@@ -49,7 +49,7 @@ async def test_each_hook_sees_the_one_befores_replace_and_replay_needs_neither()
     assert r.context == load(journal, shop()).context == 20
 
 
-@on_both_backends
+@on_each_backend
 async def test_deny_with_no_row_changes_nothing_and_tells_the_sender():
     journal = MemoryJournal()
     async with Reactor(shop(), hooks=[saying(Deny("too dear"))], journal=journal) as r:
@@ -59,14 +59,14 @@ async def test_deny_with_no_row_changes_nothing_and_tells_the_sender():
     assert b"too dear" in journal.records[-1]
 
 
-@on_both_backends
+@on_each_backend
 async def test_deny_takes_the_row_for_denied():
     async with Reactor(shop(on_denied=True), hooks=[saying(Deny("too dear"))]) as r:
         assert await r.send("pay") == "shut"
     assert r.context == {"event": "pay", "reason": "too dear"}
 
 
-@on_both_backends
+@on_each_backend
 async def test_abort_beats_deny_and_ends_the_run_for_good():
     journal = MemoryJournal()
     async with Reactor(shop(), hooks=[saying(Deny()), saying(Abort("fraud"))], journal=journal) as r:
@@ -79,7 +79,7 @@ async def test_abort_beats_deny_and_ends_the_run_for_good():
 
 
 @pytest.mark.parametrize("said", [False, "no", Ask("sure?")])
-@on_both_backends
+@on_each_backend
 async def test_what_is_no_verdict_here_fails_closed(said):
     async with Reactor(shop(), hooks=[saying(said)]) as r:
         with pytest.raises(TypeError, match="it returned"):
@@ -87,7 +87,7 @@ async def test_what_is_no_verdict_here_fails_closed(said):
     assert r.state == "cart"
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_hook_that_overruns_its_timeout_fails_closed():
     watch = Stopwatch()
     async with Reactor(shop(), hooks=[before(lambda t: anyio.sleep(9), timeout=2)]) as r:
@@ -96,7 +96,7 @@ async def test_a_hook_that_overruns_its_timeout_fails_closed():
     assert (r.state, watch.elapsed) == ("cart", 2)
 
 
-@on_both_backends
+@on_each_backend
 async def test_interrupts_and_timeouts_cannot_be_denied():
     for stop in (Reactor.interrupt, lambda r: None):
         async with Reactor(shop(), hooks=[saying(Deny()), before(lambda t: 1 / 0)]) as r:
@@ -105,7 +105,7 @@ async def test_interrupts_and_timeouts_cannot_be_denied():
 
 
 @pytest.mark.parametrize(("interrupt", "ends_at"), [(True, 1), (False, 100)])
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_or_a_timeout_that_leaves_the_state_cancels_a_waiting_hook(interrupt, ends_at):
     @before(event="pay", timeout=999)
     async def slow(t):
@@ -121,7 +121,7 @@ async def test_an_interrupt_or_a_timeout_that_leaves_the_state_cancels_a_waiting
     assert (r.state, watch.elapsed) == ("shut", ends_at)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_slow_observer_finishes_but_does_not_hold_up_an_interrupt():
     seen, watch = [], Stopwatch()
 
@@ -139,7 +139,7 @@ async def test_a_slow_observer_finishes_but_does_not_hold_up_an_interrupt():
     assert seen == ["paid"]
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_observers_error_is_logged_and_the_run_goes_on():
     seen = []
     with capture_logs() as lines:

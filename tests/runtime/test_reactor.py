@@ -19,7 +19,7 @@ from reactor import (
     before,
 )
 from tests.agents import records
-from tests.backends import Stopwatch, on_both_backends
+from tests.backends import Stopwatch, on_each_backend
 
 
 def logbook(**callbacks):
@@ -37,7 +37,7 @@ def worker(execute, exits=("done", "interrupt", "timeout"), timeout=None):
     )
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_declined_event_changes_nothing():
     async with Reactor(logbook(), context=()) as r:
         with pytest.raises(EventDeclined, match="'x' is not valid in on"):
@@ -46,7 +46,7 @@ async def test_a_declined_event_changes_nothing():
     assert r.context == ("a",)
 
 
-@on_both_backends
+@on_each_backend
 async def test_callbacks_run_from_the_innermost_exit_to_the_innermost_entry():
     order = []
 
@@ -78,7 +78,7 @@ async def test_callbacks_run_from_the_innermost_exit_to_the_innermost_entry():
     ]
 
 
-@on_both_backends
+@on_each_backend
 async def test_execute_returns_the_next_event():
     async def execute(t):
         return Event("done", t.data * 2)
@@ -100,7 +100,7 @@ async def broken(t):
     raise KeyError("boom")
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_error_in_execute_becomes_a_failed_event():
     async with Reactor(worker(broken, "failed")) as r:
         await r.send("go")
@@ -108,7 +108,7 @@ async def test_an_error_in_execute_becomes_a_failed_event():
     assert r.context == ("failed", "KeyError: 'boom'")
 
 
-@on_both_backends
+@on_each_backend
 async def test_with_no_row_for_failed_the_owner_gets_the_error_itself():
     with pytest.raises(KeyError):
         async with Reactor(worker(broken)) as r:
@@ -116,7 +116,7 @@ async def test_with_no_row_for_failed_the_owner_gets_the_error_itself():
             await anyio.sleep_forever()
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_event_from_execute_that_no_row_takes_is_not_lost():
     async def execute(t):
         return "dnoe"
@@ -127,7 +127,7 @@ async def test_an_event_from_execute_that_no_row_takes_is_not_lost():
             await r.wait_for("idle")
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_parents_timeout_covers_its_children_and_takes_its_own_row():
     machine = (
         Machine.builder()
@@ -145,7 +145,7 @@ async def test_a_parents_timeout_covers_its_children_and_takes_its_own_row():
     assert (watch.elapsed, r.context) == (25, 2)
 
 
-@on_both_backends
+@on_each_backend
 async def test_wait_for_raises_if_the_run_ends_elsewhere():
     builder = Machine.builder().initial("a").state("a").state("won", final=True).state("lost", final=True)
     async with Reactor(builder.on("a", "win", "won").on("a", "lose", "lost").build()) as r:
@@ -156,7 +156,7 @@ async def test_wait_for_raises_if_the_run_ends_elsewhere():
             await r.wait_for("wonn")
 
 
-@on_both_backends
+@on_each_backend
 async def test_wait_for_sees_a_state_that_is_only_passed_through():
     async with Reactor(Machine("a", {("a", "go"): "b", ("b", "go"): "c"})) as r:
         r.send_nowait("go")
@@ -164,7 +164,7 @@ async def test_wait_for_sees_a_state_that_is_only_passed_through():
         assert await r.wait_for("b") == "b"
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_goes_ahead_of_the_queue():
     async with Reactor(logbook(), context=()) as r:
         r.send_nowait("a")
@@ -172,14 +172,14 @@ async def test_an_interrupt_goes_ahead_of_the_queue():
     assert r.context == ("interrupt", "a")
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_interrupt_that_no_row_takes_is_ignored():
     async with Reactor(worker(broken)) as r:
         r.interrupt()
     assert (r.state, r.context) == ("idle", None)
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_raised_event_goes_ahead_of_an_outside_one():
     async with Reactor(logbook(a=lambda t: r.send_nowait("c")), context=()) as r:
         r.send_nowait("a")
@@ -187,14 +187,14 @@ async def test_a_raised_event_goes_ahead_of_an_outside_one():
     assert r.context == ("a", "c", "b")
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_send_that_would_wait_on_itself_raises_at_once():
     async with Reactor(logbook(a=lambda t: r.send("b")), context=()) as r:
         with pytest.raises(RuntimeError, match="send_nowait"):
             await r.send("a")
 
 
-@on_both_backends
+@on_each_backend
 async def test_of_two_senders_only_the_one_whose_hook_raised_gets_the_error():
     spans, errors = [], {}
 
@@ -220,7 +220,7 @@ async def test_of_two_senders_only_the_one_whose_hook_raised_gets_the_error():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-@on_both_backends
+@on_each_backend
 async def test_a_cancelled_sender_does_not_wedge_the_queue(fails):
     async def slow(t):
         await anyio.sleep(5)
@@ -234,7 +234,7 @@ async def test_a_cancelled_sender_does_not_wedge_the_queue(fails):
     assert r.context == ("a", "b")
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_full_queue_makes_send_wait_and_send_nowait_raise():
     async with Reactor(logbook(), context=(), limits=Limits(max_queued=1)) as r:
         r.send_nowait("a")
@@ -245,7 +245,7 @@ async def test_a_full_queue_makes_send_wait_and_send_nowait_raise():
     assert r.context == ("interrupt", "a", "c")
 
 
-@on_both_backends
+@on_each_backend
 async def test_no_work_starts_while_an_interrupt_is_queued():
     started = []
 
@@ -260,7 +260,7 @@ async def test_no_work_starts_while_an_interrupt_is_queued():
     assert (r.state, started) == ("idle", [])
 
 
-@on_both_backends
+@on_each_backend
 async def test_a_late_result_is_journalled_as_stale_and_changes_nothing():
     async def stubborn(t):
         try:
@@ -276,7 +276,7 @@ async def test_a_late_result_is_journalled_as_stale_and_changes_nothing():
     assert (records(journal)[-1]["event"], records(journal)[-1]["kind"]) == ("done", "stale")
 
 
-@on_both_backends
+@on_each_backend
 async def test_max_transitions_ends_a_machine_that_spins():
     async def again(t):
         return "go"
@@ -289,7 +289,7 @@ async def test_max_transitions_ends_a_machine_that_spins():
     assert r.context == 7
 
 
-@on_both_backends
+@on_each_backend
 async def test_the_host_runs_even_while_events_raise_each_other_for_ever():
     with anyio.CancelScope() as scope:
         async with Reactor(logbook(a=lambda t: r.send_nowait("a")), context=()) as r:
@@ -298,7 +298,7 @@ async def test_the_host_runs_even_while_events_raise_each_other_for_ever():
     assert scope.cancelled_caught
 
 
-@on_both_backends
+@on_each_backend
 async def test_an_update_that_forgets_to_return_does_not_lose_the_context():
     machine = Machine.builder().initial("a").state("a").on("a", "go", update=lambda t: None).build()
     async with Reactor(machine, context=1) as r:
@@ -307,7 +307,7 @@ async def test_an_update_that_forgets_to_return_does_not_lose_the_context():
     assert r.context == 1
 
 
-@on_both_backends
+@on_each_backend
 async def test_the_hosts_error_leaves_the_block_as_itself():
     with pytest.raises(KeyError):
         async with Reactor(logbook()):
