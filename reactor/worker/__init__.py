@@ -9,9 +9,9 @@ the run if need be, calls its `admit` and `post`, and returns the ticket's `answ
 `query(question)` returns what the run's `query` does, or None if it is not running.
 """
 
-from reactor.worker.remote import RemoteSession
+from reactor.worker.remote import RemoteSession, RemoteTurn
 from reactor.worker.run import Run
 from reactor.worker.wire import Order
 from reactor.worker.worker import Worker
 
-__all__ = ["Order", "RemoteSession", "Run", "Worker"]
+__all__ = ["Order", "RemoteSession", "RemoteTurn", "Run", "Worker"]

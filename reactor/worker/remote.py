@@ -25,6 +25,9 @@ class RemoteTurn(Generic[OutputT]):
     def __init__(self, session: "RemoteSession[OutputT]", id: int) -> None:
         self._session, self.id = session, id
 
+    def __repr__(self) -> str:
+        return f"<RemoteTurn {self.id} of session {self._session.id!r}>"
+
     async def result(self) -> Result[OutputT]:
         """Wait for the turn's end. Cancelling this wait does not stop the turn.
 
@@ -56,7 +59,7 @@ class RemoteSession(Generic[OutputT]):
         output: The agent's `output`, for typed results.
     """
 
-    def __init__(self, id: str, link: wire.Link, journal: Journal, output: type[OutputT] | None = None):
+    def __init__(self, id: str, link: wire.Link, journal: Journal, *, output: type[OutputT] | None = None):
         self.id, self._link, self._journal, self._output = id, link, journal, output
 
     @checks_keywords
@@ -106,8 +109,20 @@ class RemoteSession(Generic[OutputT]):
             raise LookupError(f"call {call_id!r} no longer waits for the host")
 
     async def wait_until_idle(self) -> None:
-        """Wait until no turn is running or queued."""
-        await wire.until(self._link, lambda status: status.idle)
+        """Wait until no turn is running or queued.
+
+        Raises:
+            Closed: The engine stopped the run first. The turn goes on at the session's next request.
+        """
+        seen = 0
+        while not await wire.until(self._link, lambda status: status.idle):
+            records = await self._journal.read()
+            snapshot = load(records).snapshot if records else None
+            if snapshot is None or wire.is_idle(snapshot):
+                return
+            if len(records) == seen:  # Otherwise another run may have begun since the question.
+                raise Closed(f"session {self.id!r} stopped running before it was idle")
+            seen = len(records)
 
     async def load(self) -> Saved:
         """The session as its journal stands: `.state`, `.messages`, `.results`, `.approvals`, `.host_calls`.

@@ -22,8 +22,9 @@ from reactor.machine.five_rows import IDLE, TOOL_CALL
 from reactor.machine.parts import INTERRUPT, Event
 from reactor.runtime.mailbox import Letter, Mailbox, Origin
 from reactor.runtime.writer import header_of, record_of
+from reactor.worker import wire
 from reactor.worker.orders import WORK, Orders
-from reactor.worker.wire import Errand, Made, Order, Profile, Receipt, Report, Request, Status, Ticket, pack
+from reactor.worker.wire import Errand, Made, Order, Profile, Receipt, Report, Request, Status, Ticket
 
 _ORIGINS: dict[str, Origin] = {
     "message_accepted": "user",
@@ -136,7 +137,7 @@ class Run:
     def query(self, question: bytes) -> bytes:
         """Answer a link's `query`. It changes nothing."""
         written = self._orders.written
-        idle = written is not None and written.state == IDLE and not written.context.inbox
+        idle = written is not None and wire.is_idle(written)
         turn, c = decode(question, int), written.context if written else None
         over = c is not None and (turn > len(c.accepted) or c.endings.find(turn) is not None)
         alone = not any(errand.token.startswith("tool:") for errand in self._orders.dying.values())
@@ -165,7 +166,7 @@ class Run:
             self._profile = report.profile
             self._orders.wrote()
         elif errand.kind == "decide":
-            self._decided(errand, report)
+            self._decided(report)
         elif errand.kind in WORK:
             self._worked(errand, report)
 
@@ -240,11 +241,11 @@ class Run:
             return self._commit(event, letter)
         self._deciding = letter
         replying = (event.token or "") if event.name in work.REPLIES else ""
-        self._orders.add(Errand("decide", snapshot.seq, replying, pack(event)))
+        self._orders.add(Errand("decide", snapshot.seq, replying, wire.pack(event)))
 
-    def _decided(self, errand: Errand, report: Report) -> None:
+    def _decided(self, report: Report) -> None:
         letter, self._deciding = self._deciding, None
-        assert letter and errand.event
+        assert letter
         event = report.event.unpack() if report.event else letter.event
         self._commit(self._stamped(event), letter, report.replaced)
         if report.then:

@@ -21,6 +21,9 @@ from reactor.worker import wire
 T = TypeVar("T")
 # Most jobs end straight after what they hold, and their own report is then enough.
 WORTH_TELLING_AFTER = 0.05
+# A run can't hand over during a job, and an engine limits its requests. So after telling of tokens, a job
+# rests for this share of its age: one that spends all the time makes under 100 requests in ten minutes.
+REST = 0.1
 
 
 class RemoteSite:
@@ -40,7 +43,7 @@ class RemoteSite:
         self.chunks: list[str] = []
         self._backend = current_backend()  # A sync model or tool calls in from its own thread.
         self._heard = self._backend.time()
-        self._untold = anyio.Event()
+        self._untold, self._held = anyio.Event(), anyio.Event()
         self._threads: list[threading.Event] = []
 
     @property
@@ -62,6 +65,7 @@ class RemoteSite:
 
     def hold(self, finished: Reply | ToolResult) -> None:
         self.finished = finished
+        self._held.set()
         self._untold.set()
 
     async def report(self, event: Event) -> None:
@@ -98,16 +102,20 @@ class RemoteSite:
 
     async def keep_run_told(self) -> None:
         """Send on what the job holds, so that it is kept if the turn is stopped."""
+        began = anyio.current_time()
         while True:
             await self._untold.wait()
             await anyio.sleep(WORTH_TELLING_AFTER)
-            self._untold = anyio.Event()
+            self._untold, self._held = anyio.Event(), anyio.Event()
             made = wire.Made(finished=self.finished, spent=self.spent)
             try:
                 await wire.post(self._link, wire.Request(token=self.work.key, made=made))
             except Exception:  # It must not fail the job, so it is only tried again.
                 self._untold.set()
                 await anyio.sleep(wire.LONGEST_PAUSE)
+            else:
+                with anyio.move_on_after(REST * (anyio.current_time() - began)):
+                    await self._held.wait()
 
     async def stall(self, seconds: float) -> None:
         """Return once the model has been silent for this long."""

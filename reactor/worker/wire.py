@@ -6,12 +6,15 @@ from typing import Any, Literal, Protocol
 import anyio
 from msgspec import Raw, Struct
 
+from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Settings
 from reactor.agent.pure.messages import Reply, ToolResult, Usage
 from reactor.agent.pure.table import TURN_TABLE
+from reactor.core import Snapshot
 from reactor.errors import Busy
 from reactor.journal.codec import decode, encode
 from reactor.journal.records import NO_DATA
+from reactor.machine.five_rows import IDLE
 from reactor.machine.parts import Event
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
@@ -119,6 +122,10 @@ class Status(Struct, frozen=True):
     alone: bool
 
 
+def is_idle(snapshot: Snapshot[Conversation]) -> bool:
+    return snapshot.state == IDLE and not snapshot.context.inbox
+
+
 async def post(link: Link, request: Request) -> Receipt:
     """Post a request, waiting while the run has no room."""
     pause, body = FIRST_PAUSE, encode(request)
@@ -131,9 +138,10 @@ async def post(link: Link, request: Request) -> Receipt:
             pause = min(pause * 2, LONGEST_PAUSE)
 
 
-async def until(link: Link, condition: Callable[[Status], bool], turn: int = 0) -> None:
-    """Wait until the condition holds or the run is not running. Asking adds nothing to its history."""
+async def until(link: Link, condition: Callable[[Status], bool], turn: int = 0) -> bool:
+    """Wait until the condition holds; False if the run is not running. Asking adds nothing to its history."""
     pause = FIRST_PAUSE
     while (status := await link.query(encode(turn))) is not None and not condition(decode(status, Status)):
         await anyio.sleep(pause)
         pause = min(pause * 1.3, LONGEST_PAUSE)
+    return status is not None

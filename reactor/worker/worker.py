@@ -13,7 +13,7 @@ from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.endings import OUTCOMES
 from reactor.core import Job, Snapshot, resolve
-from reactor.errors import BuildError, ReactorWarning
+from reactor.errors import BuildError, Closed, ReactorWarning
 from reactor.journal.codec import decode, encode
 from reactor.journal.store import Store
 from reactor.machine.parts import Event
@@ -49,7 +49,7 @@ class Worker:
     """
 
     def __init__(
-        self, agent: Agent[Any], store: Store, deps: Callable[[str], Any] | None = None, log: Any = None
+        self, agent: Agent[Any], store: Store, *, deps: Callable[[str], Any] | None = None, log: Any = None
     ) -> None:
         if not isinstance(agent, Agent):
             raise BuildError(f"a worker serves an Agent, not {type(agent).__name__}")
@@ -74,7 +74,7 @@ class Worker:
         return len(await self._store.journal(session).read()), encode(self._profile)
 
     async def perform(
-        self, session: str, order: bytes, link: Link, suspended: Callable[[], bool] = bool
+        self, session: str, order: bytes, link: Link, *, suspended: Callable[[], bool] = bool
     ) -> bytes:
         """Carry out an order's body, and return the outcome for `Run.finish`. Cancel it to stop the work.
 
@@ -206,8 +206,15 @@ class Worker:
 
     async def _do(self, site: RemoteSite, job: Job, errand: Errand) -> Event | None:
         agent = self._agent
-        if self._deps:
-            site.deps = await maybe_await(self._deps(site.work.session_id))
+        try:
+            site.deps = await maybe_await(self._deps(site.work.session_id)) if self._deps else None
+        except Exception as error:
+            if log := self._log_for(site.work.session_id):
+                log_warning(log, "reactor.deps_failed", error)
+            if job.kind not in ("check", "tool"):
+                raise
+            # The model reads a call's error, and this one's text is about the host's own connections.
+            raise Closed(f"the worker's deps failed with {type(error).__name__}") from None
         if errand.event:
             return await work.review_result(agent, site, job.subject.call, errand.event.unpack().data)
         if job.kind == "model":

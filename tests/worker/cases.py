@@ -229,6 +229,8 @@ CASES = {
     "model timeout": Case([thinking], limits(model_timeout=1, model_retries=0)),
     "stall": Case([silent], limits(stall_timeout=0.2, model_retries=0)),
     "tool timeout": Case([calls("slow")], limits(tool_timeout=1)),
+    "turn timeout": Case([thinking], limits(turn_timeout=1)),
+    "hook timeout": Case([], waiting(before, event="ready_to_respond", timeout=0.2)),
     "compaction": Case([calls("a"), calls("b"), calls("c")], lambda world: {"compaction": summarise}),
     "stop a batch": Case([calls("a", "slow", "c")], limits(max_parallel_tools=1), when("slow", stop)),
     "stop the model": Case([thinking], act=when("model", stop)),

@@ -21,7 +21,7 @@ class Engine:
     """`lose(n)` says whether the worker of the nth order dies `before` it, or `after` it but unheard."""
 
     def __init__(self, agent, store, delay=0.001, lose=lambda n: None, hand_over=False):
-        self.worker, self.store = Worker(agent, store, lambda id: "deps"), store
+        self.worker, self.store = Worker(agent, store, deps=lambda id: "deps"), store
         self.delay, self.lose, self.hand_over = delay, lose, hand_over
         self.orders, self.runs, self.run = [], 0, None
         self._tasks, self._changed = {}, anyio.Event()

@@ -17,7 +17,9 @@ from reactor import (
     Limits,
     MemoryJournal,
     Reply,
+    RunContext,
     ToolCall,
+    Usage,
     after,
     after_tool,
     before,
@@ -262,3 +264,54 @@ async def test_a_failed_hook_is_logged_as_text_so_that_no_renderer_shows_its_loc
             await session.send("Pay.")
     (warning,) = (line for line in lines if line["event"] == "reactor.hook_failed")
     assert "exc_info" not in warning and "ZeroDivisionError" in warning["exception"]
+
+
+async def test_an_error_from_deps_is_logged_and_the_model_is_told_only_its_type():
+    def deps(id):
+        if load(store.kept).state == "TOOL_CALL":
+            raise ConnectionError("postgresql://ann:hunter2@db is down")
+
+    agent, store = paying(started := []), OneJournal()
+    engine = Engine(agent, store)
+    with structlog.testing.capture_logs() as lines:
+        engine.worker = Worker(agent, store, deps=deps, log=structlog.get_logger())
+        async with engine.running() as session:
+            result = await (await session.send("Pay.")).result()
+    assert (result.outcome, result.messages[2].status, started) == ("done", "error", [])
+    assert "ConnectionError" in result.messages[2].text
+    assert b"hunter2" not in b"".join(store.kept.records)
+    assert "is down" in next(line for line in lines if line["event"] == "reactor.deps_failed")["exception"]
+
+
+class Asked(Engine):
+    requests = 0
+
+    async def post(self, request):
+        self.requests += 1
+        return await super().post(request)
+
+
+async def test_a_tool_that_spends_all_the_time_makes_few_requests_and_its_result_is_still_held_at_once():
+    async def spend(ctx: RunContext) -> str:
+        for _ in range(5000):
+            ctx.spend(Usage(1, 0))
+            await anyio.sleep(0.1)
+        finished.set()
+        return "spent"
+
+    async def slow(result):
+        await anyio.sleep(20)
+
+    async def model(request):
+        return Reply(tool_calls=[ToolCall("c", "spend")])
+
+    finished = anyio.Event()
+    engine = Asked(Agent(model, tools=[spend], hooks=[after_tool(slow)]), OneJournal())
+    async with engine.running() as session:
+        turn = await session.send("Go.")
+        await finished.wait()
+        await anyio.sleep(0.2)
+        await session.interrupt()
+    result = await turn.result()
+    assert (result.outcome, result.messages[2].text) == ("interrupted", "spent")
+    assert result.usage.input_tokens == 5000 and engine.requests < 100

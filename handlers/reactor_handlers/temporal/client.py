@@ -52,7 +52,7 @@ def temporal_session(
     check_task_queue(task_queue)
     store = as_store(store)
     link = WorkflowLink(with_store(client, store), task_queue, id)
-    return RemoteSession(id, link, store.journal(id), output)
+    return RemoteSession(id, link, store.journal(id), output=output)
 
 
 def check_task_queue(name: str) -> None:

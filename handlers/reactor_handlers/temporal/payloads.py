@@ -94,5 +94,8 @@ class _ByReference(PayloadCodec, WithSerializationContext):
 
 def _first(count: int, records: Sequence[bytes], journal: object) -> list[bytes]:
     if len(records) < count:
-        raise JournalError(f"{journal}: records are missing; do all workers and clients share one store?")
+        raise JournalError(
+            f"{journal}: records are missing; do all workers and clients share one store? "
+            "If the session was deleted, terminate its workflow"
+        )
     return [record.rstrip() for record in records[:count]]

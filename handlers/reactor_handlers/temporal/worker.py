@@ -20,6 +20,8 @@ from reactor_handlers.temporal.payloads import session_of, with_store, wrap
 from reactor_handlers.temporal.workflow import OPEN, PERFORM, Pace, SessionWorkflow
 
 SHORTEST_HISTORY = 50
+# Journal writes are activities too. With Temporal's 100 slots, 100 waiting tools would halt every session.
+ACTIVITY_SLOTS = 10_000
 
 
 def temporal_worker(
@@ -59,11 +61,11 @@ def temporal_worker(
         raise BuildError("heartbeat is a number of seconds above 0, and at most half of lost_after")
     if not 0 <= idle_timeout < math.inf:
         raise BuildError(f"idle_timeout is a number of seconds, 0 or more, not {idle_timeout!r}")
-    if max_history < SHORTEST_HISTORY:
+    if not max_history >= SHORTEST_HISTORY:
         raise BuildError(f"max_history is at least {SHORTEST_HISTORY} events, not {max_history!r}")
     check_task_queue(task_queue)
     store = as_store(store)
-    client, worker = with_store(client, store), Worker(agent, store, deps, log)
+    client, worker = with_store(client, store), Worker(agent, store, deps=deps, log=log)
     pace = Pace(lost_after, idle_timeout, max_history)
 
     @activity.defn(name=OPEN)
@@ -78,7 +80,8 @@ def temporal_worker(
         beating = asyncio.create_task(_beat(heartbeat))
         try:
             link = WorkflowLink(client, task_queue, session)
-            return wrap(session, await worker.perform(session, order.payload.data, link, _suspended))
+            outcome = await worker.perform(session, order.payload.data, link, suspended=_suspended)
+            return wrap(session, outcome)
         finally:
             beating.cancel()
 
@@ -87,6 +90,8 @@ def temporal_worker(
         # How long a session waits for the worker that has it in memory, before any other may take it.
         "sticky_queue_schedule_to_start_timeout": timedelta(seconds=min(lost_after, 5)),
     }
+    if not options.get("tuner"):
+        defaults["max_concurrent_activities"] = ACTIVITY_SLOTS
     return temporalio.worker.Worker(
         client,
         task_queue=task_queue,

@@ -163,6 +163,17 @@ async def test_a_worker_that_shuts_down_leaves_its_turn_to_the_next(cluster):
     assert (result.outcome, statuses(result), world.log) == ("done", ["unknown"], ["slow"])
 
 
+async def test_a_hundred_waiting_tools_do_not_hold_up_another_session(cluster):
+    world, names = World(), [f"slow {n}" for n in range(100)]
+    case = Case([calls(*names)], lambda world: {"limits": Limits(max_parallel_tools=None)})
+    async with cluster.worker(world.agent(case), heartbeat=5):
+        await cluster.session().send("Go.")
+        for name in names:
+            await world.signs[name].wait()
+        with anyio.fail_after(30):
+            assert (await (await cluster.session("other").send("Go.")).result()).text == "Done."
+
+
 def rounds(count, size):
     async def model(request):
         more = len(request.messages) < 2 * count
@@ -208,6 +219,7 @@ async def test_an_idle_workflow_ends_and_the_next_message_goes_on_from_the_journ
         for number in range(1, 6):
             assert (await (await session.send("Go.", id=str(number))).result()).outcome == "done"
         await cluster.workflow().result()
+        await session.wait_until_idle()
         assert (await session.send("Go.", id="2")).id == 2
         assert len((await session.turn(5).result()).messages) == 10
 
@@ -229,6 +241,8 @@ async def test_a_terminated_workflow_is_reported_and_resumed_by_the_next_request
         await cluster.workflow().terminate()
         with pytest.raises(Closed, match="stopped running"):
             await turn.result()
+        with pytest.raises(Closed, match="stopped running"):
+            await session.wait_until_idle()
         result = await (await session.send("Again.")).result()
     assert (statuses(result), world.log) == (["unknown"], ["slow"])
 
