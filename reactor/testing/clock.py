@@ -4,11 +4,20 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import anyio
 
+from reactor.testing.waiting import frames_of, own_wait
+
 T = TypeVar("T")
+
+
+def _deadlock(loop: asyncio.AbstractEventLoop) -> NoReturn:
+    __tracebackhide__ = True
+    waits = (own_wait(frames_of(task.get_coro())) for task in asyncio.all_tasks(loop))
+    waiting = sorted(f"{who} waits{where}" for who, where in waits if who)
+    raise RuntimeError("; ".join(["Deadlock: everything waits, and no timeout is left", *waiting]))
 
 
 class VirtualClock:
@@ -19,6 +28,7 @@ class VirtualClock:
 
     Args:
         patience: Real seconds that a worker thread may hold the clock still before it jumps anyway.
+            After five times as long with no timer, worker thread or socket to wait for, a deadlock is raised.
         epoch: The time since 1970 at which the clock starts. By default, the real time.
     """
 
@@ -74,6 +84,9 @@ class VirtualClock:
         self._start = self._now = float(math.ceil(loop.time())) if start is None else start
 
         def select_or_jump(timeout: float | None = None) -> Any:
+            is_alone = len(selector.get_map()) == 1 and not (self._threads or limiter.borrowed_tokens)
+            if timeout is None and is_alone:  # Only a thread of the user's own could still wake it.
+                return select(5 * self._patience) or _deadlock(loop)
             if not timeout:
                 return select(timeout)
             ready = select(self._patience if self._threads or limiter.borrowed_tokens else 0)
