@@ -11,7 +11,7 @@ from reactor import Agent, BuildError, Event, Limits, ReactorWarning
 from reactor.testing import Bounds, CheckReport, check
 from reactor_handlers.cli.terminal import console, printable
 from reactor_handlers.machines import find_machine, find_object
-from reactor_handlers.machines.finding import is_machine_file
+from reactor_handlers.machines.finding import is_machine_file, refuse_to_overwrite
 
 _BOUNDS = {
     "turns": "Messages that an agent is sent.",
@@ -62,6 +62,7 @@ def command(
     SUBJECT is a machine file or MODULE:NAME; by default, the stock agent. Exit status: 0 if nothing is
     found, 1 if something is, 2 if the subject cannot be read.
     """
+    refuse_to_overwrite(save, subject)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ReactorWarning)  # The report says the same, with traces.
         found = None if subject is None else _find(subject, callbacks)

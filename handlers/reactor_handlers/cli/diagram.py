@@ -10,6 +10,7 @@ from reactor import Agent, BuildError, JournalError, Machine, ReactorWarning, Re
 from reactor_handlers.logs import replay
 from reactor_handlers.machines import draw, find_machine
 from reactor_handlers.machines.drawing import FORMATS
+from reactor_handlers.machines.finding import refuse_to_overwrite
 
 _SUFFIXES = {
     ".mmd": "mermaid",
@@ -40,6 +41,7 @@ def command(
     SUBJECT is a machine file or MODULE:NAME; by default, the agent's turn table. LOG is anything that
     `reactor replay` reads.
     """
+    refuse_to_overwrite(output, subject, log)
     machine = Agent.machine if subject is None else find_machine(subject)
     suffix = output.suffix.lower() if output else ".mmd"
     if format is None and suffix not in _SUFFIXES:

@@ -18,6 +18,7 @@ _YAML = (".yaml", ".yml")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--agent", "--machine", "subject", metavar="MODULE:OBJECT",
               help="Your Agent or Machine, a function that makes one, or a machine file.")  # fmt: skip
+@click.option("--callbacks", metavar="MODULE", help="The functions that a machine file names.")
 @click.option("--deps", metavar="MODULE:OBJECT", help="A function that makes `deps` afresh for each run.")
 @click.option("--invariant", "invariants", metavar="MODULE:OBJECT", multiple=True,
               help="A function of the run that must hold. May be repeated.")  # fmt: skip
@@ -39,6 +40,7 @@ _YAML = (".yaml", ".yml")
 def command(
     file: Path,
     subject: str | None,
+    callbacks: str | None,
     deps: str | None,
     invariants: tuple[str, ...],
     session: str | None,
@@ -57,19 +59,19 @@ def command(
     1: one was; 2: the input cannot be used.
     """
     from reactor.testing import Fault, explore, simulate, sweep
+    from reactor_handlers.machines.finding import refuse_to_overwrite
 
     if sweeping and runs:
         raise click.UsageError("choose one of --sweep and --explore")
     if seed is not None and not runs:
         raise click.UsageError("--seed goes with --explore N")
-    for output in filter(None, (save, journal, svg)):
-        if output.exists() and file.exists() and output.samefile(file):
-            raise BuildError(f"{output}: writing there would overwrite the input")
+    for output in (save, journal, svg):
+        refuse_to_overwrite(output, file, subject)
     if journal and journal.exists():
         raise BuildError(f"{journal}: it exists already, and a journal is never overwritten")
     added = [Fault("interrupt", at) for at in interrupts] + [Fault("crash", at, takes=1) for at in crashes]
     scenario = _read(file, session).with_faults(*added)
-    given = _users_code(subject, deps, invariants)
+    given = _users_code(subject, callbacks, deps, invariants)
     try:
         if sweeping or runs:
             with _progress("sweeping" if sweeping else "exploring") as progress:
@@ -83,15 +85,15 @@ def command(
             report, run = None, simulate(scenario, **given)
     except BuildError as error:
         raise BuildError(*(_placed(mistake, file, scenario, added) for mistake in error.mistakes)) from None
-    if run:
-        click.echo("\n" * bool(report) + run.timeline.to_text(console().width, color=True) + "\n")
-        if report:
+    if run is not None:
+        click.echo("\n" * (report is not None) + run.timeline.to_text(console().width, color=True) + "\n")
+        if report is not None:
             click.echo(printable(f"This scenario reproduces it:\n\n{run.scenario.to_yaml()}"), nl=False)
         else:
             click.echo("\n".join(map(one_line, run.problems)) or "No problems.")
     if save or journal or svg:
-        _write(run or simulate(scenario, **given), file, save, journal, svg)
-    if run and run.problems:
+        _write(simulate(scenario, **given) if run is None else run, file, save, journal, svg)
+    if run is not None and run.problems:
         raise SystemExit(1)
 
 
@@ -124,12 +126,16 @@ def _is_json_scenario(file: Path) -> bool:
     return False
 
 
-def _users_code(subject: str | None, deps: str | None, invariants: tuple[str, ...]) -> dict[str, Any]:
+def _users_code(
+    subject: str | None, callbacks: str | None, deps: str | None, invariants: tuple[str, ...]
+) -> dict[str, Any]:
     from reactor_handlers.machines import find_machine, find_object
 
     is_table = subject is not None and Path(subject).suffix.lower() in (*_YAML, ".toml", ".json")
+    if callbacks and not is_table:
+        raise click.UsageError("--callbacks goes with --machine FILE")
     return {
-        "agent": subject and (find_machine(subject) if is_table else find_object(subject)),
+        "agent": subject and (find_machine(subject, callbacks) if is_table else find_object(subject)),
         "deps": deps and find_object(deps),
         "invariants": [find_object(spec) for spec in invariants],
     }

@@ -2,7 +2,9 @@
 
 from reactor_handlers.machines.drawing import draw
 from reactor_handlers.machines.files import load_machine
-from reactor_handlers.machines.finding import find_machine, find_object
-from reactor_handlers.machines.placing import Layout, layout
+from reactor_handlers.machines.finding import find_machine as find_machine
+from reactor_handlers.machines.finding import find_object as find_object
+from reactor_handlers.machines.placing import layout as layout
 
-__all__ = ["Layout", "draw", "find_machine", "find_object", "layout", "load_machine"]
+# The other names serve the command line and the viewer, and are not public.
+__all__ = ["draw", "load_machine"]

@@ -183,7 +183,8 @@ class _Reader:
     def _flag(self, node: Node | None) -> bool:
         word = "false" if node is None else str(node.value).strip().lower()
         if node and word not in _FLAGS:
-            self._wrong(node, f"expected true or false, found {_kind_of(node)}")
+            near = did_you_mean(word, _FLAGS) if isinstance(node.value, str) else ""
+            self._wrong(node, f"expected true or false, found {_kind_of(node)}{near}")
         return _FLAGS.get(word, False)
 
     def _seconds(self, node: Node | None) -> float | None:

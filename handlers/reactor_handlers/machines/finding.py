@@ -60,6 +60,13 @@ def is_machine_file(spec: str) -> bool:
     )
 
 
+def refuse_to_overwrite(output: str | Path | None, *inputs: str | Path | None) -> None:
+    """Raise `BuildError` if the output is a file that the command reads."""
+    for path in (_split(os.fspath(each))[0] for each in inputs if each):
+        if output and os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
+            raise BuildError(f"{output}: writing there would overwrite the input")
+
+
 def not_a_machine(spec: str, found: object) -> str:
     """Why an object will not do as a machine, and what might."""
     if isinstance(found, ModuleType):

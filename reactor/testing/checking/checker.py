@@ -115,7 +115,12 @@ def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Boun
         unused = [COMPACTING] * (agent.compaction is None) + ["TOOL_CALL"] * (not bounds.calls)
         flaws += [flaw for flaw in _unreachable(walk) if flaw.subject not in unused]
     findings = [
-        Finding(f.kind, f.message, tuple(f.trace), agent_scenario(world.machine, world.seed, f.trace))
+        Finding(
+            f.kind,
+            f.message,
+            tuple(f.trace),
+            agent_scenario(world.machine, world.seed, f.trace, f.kind == "no timeout"),
+        )
         for f in flaws
     ]
     counts = [

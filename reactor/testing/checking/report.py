@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from reactor.core import Step
 from reactor.core.limits import is_amount
@@ -105,11 +105,12 @@ class CheckReport:
     def __bool__(self) -> bool:
         return self.ok
 
-    def check(self) -> None:
-        """Raise `AssertionError`, with the report, unless nothing was found."""
+    def check(self) -> Self:
+        """This report, if nothing was found. Otherwise raises `AssertionError`, with the whole of it."""
         __tracebackhide__ = True
         if self.findings:
             raise AssertionError(str(self))
+        return self
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

@@ -14,10 +14,12 @@ from reactor.journal.codec import encode
 from reactor.machine.parts import INTERRUPT
 from reactor.machine.table import Machine
 from reactor.runtime.writer import header_of, record_of
+from reactor.testing.scenarios.recorded import from_journal
 from reactor.testing.scenarios.scenario import (
     Behaviour,
     Call,
     EventLine,
+    Expect,
     Fault,
     ModelLine,
     Scenario,
@@ -48,9 +50,12 @@ def length(trace: Sequence[Step[Any]]) -> int:
     return len(trace) + 2 * sum(map(held_up, trace)) + any(map(_has_no_words, trace))
 
 
-def agent_scenario(machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]]) -> Scenario | None:
+def agent_scenario(
+    machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]], stuck: bool
+) -> Scenario | None:
     """The walk ignores time, so this picks times, and timeouts, under which the same events happen.
 
+    If `stuck`, the work that is under way at the end hangs.
     It is None for a trace that a scenario has no words for.
     """
     if not trace or any(map(held_up, trace[:-1])) or any(map(_has_no_words, trace)):
@@ -60,7 +65,7 @@ def agent_scenario(machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]]
         timeouts.update(_retime(machine, seed, trace)[1])
         limits = dataclasses.replace(seed.settings.limits, **timeouts)
         seed = replace(seed, settings=replace(seed.settings, limits=limits))
-        scenario = Scenario.from_journal(_retime(machine, seed, trace)[0])
+        scenario = from_journal(_retime(machine, seed, trace)[0], stuck)
     except (ReactorError, ValueError):  # A faulty table can write a journal that no scenario gives.
         return None
     return _with_slow_hook(scenario, trace) if held_up(trace[-1]) else scenario
@@ -131,4 +136,5 @@ def machine_scenario(first: Step[Any], trace: Sequence[Step[Any]], with_data: bo
     working = (job.owner or "" for each in (first, *trace) for job in each.snapshot.plan.jobs.values())
     states = dict.fromkeys(working, Behaviour(hangs=True))
     until = now + min([1.0, *((each - now) / 2 for each in deadlines.values() if each > now)])
-    return Scenario(script, faults, states=states, context=first.snapshot.context, until=until)
+    expect = Expect(state=str(trace[-1].snapshot.state) if trace else None)
+    return Scenario(script, faults, states=states, context=first.snapshot.context, until=until, expect=expect)

@@ -5,7 +5,7 @@ import functools
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,13 +17,30 @@ from reactor.errors import BuildError, DataError
 from reactor.journal.codec import decode, encode
 from reactor.spelling import did_you_mean
 from reactor.testing.scenarios.moments import Point, read_duration, read_moment, write_duration
-from reactor.testing.scenarios.scenario import Call, EventLine, Fault, ModelLine, Scenario, UserLine
+from reactor.testing.scenarios.scenario import (
+    ON_WORK,
+    Behaviour,
+    Call,
+    EventLine,
+    Fault,
+    ModelLine,
+    Scenario,
+    SlowHook,
+    UserLine,
+)
 
 Place = tuple[str | int, ...]
-MOST_VALUES = 1_000_000  # YAML's aliases can make a small file stand for billions of values.
 _LINES = {"user": UserLine, "event": EventLine, "model": ModelLine, "calls": ModelLine}
 _LIMITS = [each.name for each in dataclasses.fields(Limits)]
 _TRAITS = ("timeout", "idempotent", "parallel")
+_REASONS = ("fails", "denied", "aborted")
+_FLAGS = {"yes": True, "on": True, "no": False, "off": False}
+_CHILD_KEYS = ("script", "tools", "hooks", "limits", "responds")
+_FAULT_KEYS = {
+    "interrupt": ("text", "delivered"), "interrupt_turn": ("text", "delivered"),
+    "message": ("text", "when_busy"), "news": ("text", "when_busy"), "event": ("text", "data"),
+    "crash": ("takes",), "slow": ("takes",), "ignore_cancel": ("takes",), "fail": ("text",),
+}  # fmt: skip
 _WORDS = {str: "text", bool: "true or false", int: "a whole number, 0 or more"}
 
 
@@ -35,7 +52,8 @@ def _fields(kind: type[Struct]) -> dict[str, FieldInfo]:
 class _Reader:
     """Fits data, or a scenario built in Python, to the types that `Scenario` declares."""
 
-    def __init__(self) -> None:
+    def __init__(self, bare: Callable[[Place], str | None] = lambda _: None) -> None:
+        self._bare = bare
         self.mistakes: list[tuple[Place, str]] = []
 
     def read(self, value: Any, kind: Any, place: Place) -> Any:
@@ -72,6 +90,8 @@ class _Reader:
             return value
         if issubclass(kind, Struct):
             return self._struct(value, kind, place)
+        if bare := self._bare(place):
+            value = _as_meant(bare, value, kind, str(place[-1]).lower())
         if not isinstance(value, kind) or (kind is int and (isinstance(value, bool) or value < 0)):
             hint = "; put it in quotes" if kind is str and not isinstance(value, list | dict) else ""
             raise ValueError(f"expected {_WORDS[kind]}, not {_shown(value)}{hint}")
@@ -107,12 +127,8 @@ class _Reader:
         if missing := [key for key, each in fields.items() if each.required and each.name not in given]:
             raise ValueError(f"it needs the key {missing[0]!r}")
         made = kind(**given)
-        if isinstance(made, Fault) and made.do in ("slow", "event") and not (made.takes or made.text):
-            raise ValueError(f"the fault {made.do!r} needs {'takes' if made.do == 'slow' else 'text'}")
-        if isinstance(made, Fault) and made.do == "swap" and isinstance(made.at, str):
-            raise ValueError("a tie is named by its time, not by a point")
-        if isinstance(made, Call) and (traits := [name for name in _TRAITS if name in given]):
-            raise ValueError(f"{traits[0]} belongs to the tool, under `tools`, not to one call")
+        if mistake := next(_misfits(made), None):
+            raise ValueError(mistake)
         return made
 
     def _limit(self, key: str, value: Any, place: Place) -> Any:
@@ -120,12 +136,55 @@ class _Reader:
         try:
             if key not in _LIMITS:
                 raise ValueError(f"there is no limit {key!r}{did_you_mean(key, _LIMITS)}")
+            if isinstance(value, str) and value.lower() == "none":
+                value = None
             if value is not None and key.endswith(("_timeout", "_delay")):
                 value = read_duration(value)
             Limits(**{key: value})
         except ValueError as error:
             self.mistakes.append((place, str(error).removeprefix("Limits: ")))
         return value
+
+
+def _as_meant(word: str, value: Any, kind: type, key: str) -> Any:
+    """What a word or number with no quotes means, which depends on where it stands."""
+    if kind is bool:
+        return _FLAGS.get(word.lower(), value)
+    if key in _REASONS and (isinstance(value, bool) or word.lower() in _FLAGS):
+        raise ValueError(f"expected the reason in words, not {word!r}; leave the key out for none")
+    return word if kind is str and value is not None else value
+
+
+def _given(made: Struct) -> list[str]:
+    values = ((key, each, getattr(made, each.name)) for key, each in _fields(type(made)).items())
+    return [key for key, each, value in values if value != each.default and value not in ({}, ())]
+
+
+def _misfits(made: Struct) -> Iterator[str]:
+    """Keys that are missing, or that would have no effect, so that a test would pass for no reason."""
+    if isinstance(made, Fault):
+        if needed := {"slow": "takes", "event": "text"}.get(made.do):
+            yield from [f"the fault {made.do!r} needs {needed}"] * (not getattr(made, needed))
+        for key in _given(made):
+            if key not in ("do", "at", *_FAULT_KEYS.get(made.do, ())):
+                yield f"the fault {made.do!r} has no use for {key}"
+        if made.do == "swap" and isinstance(made.at, str):
+            yield "a tie is named by its time, not by a point"
+        if made.do in ON_WORK and str(made.at).startswith("after "):
+            yield f"the work is over by then; did you mean {str(made.at).replace('after', 'end of', 1)!r}?"
+    elif isinstance(made, Call):
+        for key in _TRAITS:
+            if getattr(made, key) is not None:
+                yield f"{key} belongs to the tool, under `tools`, not to one call"
+    elif isinstance(made, Behaviour) and made.timeout == 0:
+        yield "timeout is a duration above 0"
+    elif isinstance(made, SlowHook) and made.event and made.point not in ("before", "after"):
+        yield f"event narrows a `before` or `after` hook, not {made.point!r}"
+    elif isinstance(made, Scenario):
+        for name, child in made.children.items():
+            for key in _given(child):
+                if key not in _CHILD_KEYS:
+                    yield f"{key} belongs at the top, not to the child {name!r}"
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:
@@ -164,75 +223,31 @@ def checked(scenario: Scenario | Mapping[str, Any]) -> Scenario:
 
 
 def read_yaml(content: bytes, name: str) -> Scenario:
-    import yaml
+    from reactor.testing.scenarios.documents import Document
 
-    try:
-        root = yaml.compose(content, yaml.SafeLoader)
-        _check_nodes(root, name)
-        data = yaml.safe_load(content)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        raise BuildError(f"{name}, line {mark.line + 1 if mark else 1}: {error.problem}") from None
-    except BuildError:
-        raise
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise BuildError(f"{name}: this is not readable as YAML: {str(error).splitlines()[0]}") from None
-    if not data:
+    document = Document(content, name)
+    if not document.data:
         raise BuildError(f"{name}: the scenario is empty; it needs a `script`")
-    reader = _Reader()
-    made: Scenario = reader.read(data, Scenario, ())
+    if isinstance(document.data, dict) and "transitions" in document.data:
+        raise BuildError(f"{name}: this is a machine file; a scenario has a `script` of events to send to it")
+    reader = _Reader(document.bare)
+    made: Scenario = reader.read(document.data, Scenario, ())
     if reader.mistakes:
         raise BuildError(*(
-            f"{name}, line {_line_of(root, place)}: {_path(place) or 'the scenario'}: {why}"
+            f"{name}, line {document.line(place)}: {_path(place) or 'the scenario'}: {why}"
             for place, why in reader.mistakes
         ))  # fmt: skip
     return made
 
 
-def _check_nodes(root: Any, name: str) -> None:
-    """Refuse what YAML would take in silence: a repeated key, and aliases without end."""
-    waiting, count = [root] if root else [], 0
-    while waiting:
-        node = waiting.pop()
-        if (count := count + 1) + len(waiting) > MOST_VALUES:
-            raise BuildError(f"{name}: the scenario has more than {MOST_VALUES:,} values")
-        if node.id == "sequence":
-            waiting += node.value
-        elif node.id == "mapping":
-            seen = set()
-            for key, value in node.value:
-                if key.id == "scalar":
-                    if key.value in seen:
-                        line = key.start_mark.line + 1
-                        raise BuildError(f"{name}, line {line}: the key {key.value!r} is given twice")
-                    seen.add(key.value)
-                waiting += (key, value)
-
-
-def _line_of(node: Any, place: Place) -> int:
-    line: int = node.start_mark.line
-    for part in place:
-        if node.id == "sequence" and isinstance(part, int):
-            node = node.value[part]
-            line = node.start_mark.line
-        elif node.id == "mapping" and (pairs := [pair for pair in node.value if pair[0].value == part]):
-            key, node = pairs[0]
-            line = key.start_mark.line
-    return line + 1
-
-
 def write_yaml(scenario: Scenario) -> str:
-    import yaml
+    from reactor.testing.scenarios.documents import dump
 
-    # Unescaped, these would not read back as they were written.
-    class Dumper(yaml.SafeDumper):
-        def represent_str(self, data: str) -> Any:
-            return self.represent_scalar("tag:yaml.org,2002:str", data, None if data.isprintable() else '"')
-
-    Dumper.add_representer(str, Dumper.represent_str)
-    return yaml.dump(
-        _as_data(checked(scenario)), None, Dumper, sort_keys=False, allow_unicode=True, width=110
-    )
+    scenario = checked(scenario)
+    events = (each for each in (*scenario.script, *scenario.faults) if isinstance(each, EventLine | Fault))
+    values = (scenario.context, *(each.data for each in events))
+    note = "# The context and the events' data read back as plain data, unless the machine declares a type.\n"
+    return note * any(_plain(each) != each for each in values) + dump(_as_data(scenario))
 
 
 def _as_data(value: Any, key: str = "") -> Any:

@@ -58,7 +58,8 @@ def _ending_of(result: ToolResult) -> Data:
     return {"returns": result.text} if result.status == "ok" else {"fails": result.text}
 
 
-def from_journal(journal: Source) -> Scenario:
+def from_journal(journal: Source, stuck: bool = False) -> Scenario:
+    """Work that is under way when the journal ends goes on to end well, or, if `stuck`, never ends."""
     recording = Recording(journal)
     if recording.first is None:
         return _from_machine(recording)
@@ -69,6 +70,8 @@ def from_journal(journal: Source) -> Scenario:
         if step.kind == "transition":
             rebuilt.take(before, step)
         before = step.snapshot
+    for job in before.plan.jobs.values() if stuck else ():
+        rebuilt.hang(job)
     return rebuilt.scenario(before.context)
 
 
@@ -99,7 +102,9 @@ class _Rebuilt:
         self._now = self._last = 0.0
 
     def scenario(self, c: Conversation) -> Scenario:
-        defaults = dataclasses.asdict(Limits())
+        script = [*self._script, *self._waiting.values()]
+        calls = [call for line in script for call in line.get("calls", ())]
+        defaults, called = dataclasses.asdict(Limits()), {call["tool"] for call in calls}
         limits = {k: v for k, v in dataclasses.asdict(c.settings.limits).items() if v != defaults[k]}
         tools = {
             name: {
@@ -108,15 +113,26 @@ class _Rebuilt:
                 "parallel": False if t.alone else None,
             }
             for name, t in c.settings.tools.items()
+            if name in called
         }
-        script = [*self._script, *self._waiting.values()]
-        for call in (call for line in script for call in line.get("calls", ())):
+        for call in calls:
             if not call.keys() & {"fails", "hangs"}:
                 call.setdefault("returns", "ok")
         responds = (self._responds or 0) if c.settings.responds else None
         return checked(
             {"script": script, "faults": self._faults, "tools": tools, "limits": limits, "responds": responds}
         )
+
+    def hang(self, job: Job) -> None:
+        if job.kind == "model":
+            self._script.append({"model": "", "hangs": True})
+        elif job.kind == "approval" and (call := self._calls.get(job.subject.id)):
+            call["approval"] = "never"
+        elif job.kind == "tool" and (call := self._calls.get(job.subject.call.id)):
+            call["hangs"] = True
+        elif job.kind == "respond":
+            self._responds = max(self._responds or 0, 1)
+            self._faults.append({"do": "hang", "at": self._now + _JUST_BEFORE})
 
     def take(self, before: Snapshot[Conversation], step: Step[Conversation]) -> None:
         old, new, event = before.context, step.snapshot.context, step.event

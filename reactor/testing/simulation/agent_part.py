@@ -50,10 +50,10 @@ class AgentPart:
         own = {each.name: each for each in agent.tools}
         # With the user's own tools, a call of some other tool is the model's mistake, unless it is scripted.
         called = [call.tool for call in self._calls if call.tool and (not own or is_scripted(call))]
-        for name, behaviour in part.tools.items():
+        in_use = dict.fromkeys([*own, *(call.tool for call in self._calls)])
+        for name in (name for name in part.tools if name not in in_use):
             # Left alone, a misspelt name would let the real tool run in place of its stand-in.
-            unused = name not in own and name not in called and is_scripted(behaviour)
-            if unused and "did you mean" in (hint := did_you_mean(name, own)):
+            if "did you mean" in (hint := did_you_mean(name, (n for n in in_use if n not in part.tools))):
                 raise BuildError(f"scenario.tools: the agent has no tool {name!r}{hint}")
         names = dict.fromkeys([*own, *part.tools, *called])
         self.agent = agent.replace(
@@ -64,6 +64,18 @@ class AgentPart:
             respond=self._respond if agent.respond or part.responds is not None else None,
             compaction=self._compact if agent.compaction else None,
         )
+
+    def misfits(self) -> Iterator[str]:
+        """The script's calls that are not meant to fail, and that the agent can only refuse."""
+        tools = {each.name: each for each in self.agent.tools}
+        for call in (call for call in self._calls if call.fails is None):
+            if call.tool not in tools:
+                yield f"the agent has no tool {call.tool!r}{did_you_mean(call.tool, tools)}"
+            elif validate := tools[call.tool].validate:
+                try:
+                    validate(call.arguments)
+                except Exception as error:
+                    yield str(error)
 
     def _player(self, stage: Stage, loop: Loop[Any]) -> Player:
         key = loop.journal if isinstance(loop.journal, Store) else loop
@@ -102,6 +114,10 @@ class AgentPart:
     def _tool(self, own: Tool | None, name: str, usual: Behaviour) -> Tool:
         traits = {key: getattr(usual, key) for key in ("timeout", "idempotent", "parallel")}
         made = dataclasses.replace(own or Tool(name), **{k: v for k, v in traits.items() if v is not None})
+        calls = [overlaid(usual, call) for call in self._calls if call.tool == name and not call.arguments]
+        if (validate := made.validate) and calls and all(map(is_scripted, calls)):
+            # A call that says how it ends need not make up arguments.
+            made = dataclasses.replace(made, validate=lambda arguments: arguments and validate(arguments))
         if own and own.run is None:
             return made
 

@@ -1,5 +1,6 @@
 """`explore`: many faults at once, at random from a seed. A failure is shrunk to the smallest scenario."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ from reactor.testing.simulation.sweeping import (
 
 T = TypeVar("T")
 MOST_FAULTS = 6
+MOST_ALONE = 500  # Single faults to try in place of a mix that will shrink no further.
 _DELAYS = (0.25, 0.5, 1.0, 2.0, 30.0, 700.0)
 
 
@@ -81,7 +83,7 @@ def _explore(
     for done, seed in enumerate(seeds, 1):
         tried = base.with_faults(*mixer.mix(random.Random(seed)))
         if problems := simulator.run(tried).problems:
-            return SearchReport(done, 1, [_shrunk(simulator, tried, problems[0].name)], seed)
+            return SearchReport(done, 1, [_shrunk(simulator, tried, problems[0].kind)], seed)
         if progress:
             progress(done, len(seeds))
     return SearchReport(len(seeds))
@@ -134,7 +136,7 @@ def _shrunk(simulator: Simulator, scenario: Scenario, name: str) -> Run:
 
     def has_the_problem(tried: Scenario) -> bool:
         try:
-            return any(problem.name == name for problem in simulator.run(tried).problems)
+            return any(problem.kind == name for problem in simulator.run(tried).problems)
         except BuildError:
             return False
 
@@ -143,7 +145,16 @@ def _shrunk(simulator: Simulator, scenario: Scenario, name: str) -> Run:
         cut = tried.script is not scenario.script
         return has_the_problem(tried) and not (cut and has_the_problem(tried.replace(faults=())))
 
-    while simpler := next(filter(is_still_the_faults, _simpler(scenario)), None):
+    def with_one_other_fault() -> Iterator[Scenario]:
+        """One fault may only hold the door open for another, which would do alone at another point."""
+        if len(scenario.faults) > 1:
+            bare, kinds = scenario.replace(faults=()), frozenset(fault.do for fault in scenario.faults)
+            alone = (faults for faults in candidates(simulator.run(bare), kinds) if len(faults) == 1)
+            yield from (bare.with_faults(*faults) for faults in itertools.islice(alone, MOST_ALONE))
+
+    while simpler := next(
+        filter(is_still_the_faults, itertools.chain(_simpler(scenario), with_one_other_fault())), None
+    ):
         scenario = simpler
     return simulator.run(scenario)
 

@@ -14,7 +14,7 @@ from reactor.agent.agent import Agent
 from reactor.agent.pure.messages import ToolCall
 from reactor.agent.session import Session
 from reactor.core.limits import Limits
-from reactor.errors import Aborted, Busy, EventDeclined, JournalError, ReactorError, TurnError
+from reactor.errors import Aborted, BuildError, Busy, EventDeclined, JournalError, ReactorError, TurnError
 from reactor.machine.table import Machine
 from reactor.runtime.hooks import Hook
 from reactor.runtime.loop import Loop
@@ -28,6 +28,7 @@ from reactor.testing.simulation.store import Store
 
 REOPEN_AFTER = 1.0
 RUN_ID = "simulated"
+_REFUSALS = Busy | EventDeclined | Aborted | TurnError
 Errand = UserLine | EventLine | Fault
 
 
@@ -165,10 +166,10 @@ class Host:
         except Exception as error:
             if life.dead or (loop and loop.closed):
                 return self.poke()
-            if not isinstance(error, Busy | EventDeclined | Aborted | TurnError) and not (
-                loop and loop.plain
-            ):
-                self.error = error
+            # A plain machine's sender is also told of bad data, and of a hook that a fault has spoiled.
+            told = ReactorError | ConnectionError | TimeoutError if loop and loop.plain else _REFUSALS
+            if isinstance(error, BuildError) or not isinstance(error, told):
+                self.error = self.error or error
             self.refused[id] = str(error)
         if not life.dead:
             self.outbox.pop(id, None)

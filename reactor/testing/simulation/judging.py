@@ -1,6 +1,5 @@
 """Finds what is wrong with a finished simulation."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +8,14 @@ from reactor.errors import describe
 from reactor.machine.parts import name_of
 from reactor.spelling import did_you_mean
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
-from reactor.testing.scenarios.scenario import Expect
+from reactor.testing.scenarios.scenario import EventLine, Expect, UserLine
 from reactor.testing.simulation import audit
 from reactor.testing.simulation.event_loop import NO_NETWORK, SimulatedLoop
-from reactor.testing.simulation.hosts import Host
+from reactor.testing.simulation.hosts import AgentHost, Host
 from reactor.testing.simulation.run import Problem, Run
 from reactor.testing.simulation.stage import Activity
 from reactor.testing.timelines.drawing import clock_time
+from reactor.testing.waiting import frames_of, own_wait
 
 Invariant = Callable[[Run], object]
 
@@ -41,7 +41,9 @@ def judge(host: Host, lives: Sequence[SimulatedLoop], invariants: Sequence[Invar
     found += _broken_invariants(run, invariants)
     if strict:
         found += _unexpected(run, scenario.expect, host)
-        found += (("Unused", how) for how in _unused(host))
+        found += (("Unused", how) for how in _unused(host, ties))
+        if isinstance(host, AgentHost) and scenario.expect.statuses is None:
+            found += (("Error", f"{how} (if that is meant, set `expect.statuses`)") for how in _slips(host))
     run.problems += map(Problem._make, dict.fromkeys(found))
     return run
 
@@ -54,6 +56,10 @@ def _unfinished(host: Host) -> Iterator[audit.Breach]:
             if error and task.get_name().startswith(("reactor ", "host")):
                 yield "Error", f"the task {task.get_name()!r} ended with {describe(error)}"
         return
+    for task in life.tasks:  # What is not an `Exception`, such as `pytest.fail`, ends the host's own task.
+        if task.get_name() == "host" and task.done() and not task.cancelled() and (error := task.exception()):
+            yield "Error", f"the run ended with {describe(error)}"
+            return
     waiting = [_waiting(each) for each in host.stage.activities if each.life is life and each.end is None]
     state = host.loop.snapshot.state if host.loop else "its first state"
     if life.ticks_left < 0:
@@ -69,16 +75,11 @@ def _unfinished(host: Host) -> Iterator[audit.Breach]:
 
 def _waiting(activity: Activity) -> str:
     """Who waits for what: the innermost line of the user's own code, and the call that it is in."""
-    place = called = ""
-    for frame, is_own in activity.frames():
-        if is_own:
-            place, called = f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}", ""
-        elif place and not called:
-            called = f" for {frame.f_code.co_qualname}"
+    _, place = own_wait(frames_of(activity.steps))
     if activity.spoiled or not place:
         since = activity.waits[-1][0] if activity.waits else activity.start
         return f"{activity} has hung since {clock_time(since)}"
-    return f"{activity} waits{called}{place}"
+    return f"{activity} waits{place}"
 
 
 def _broken_invariants(run: Run, invariants: Sequence[Invariant]) -> Iterator[audit.Breach]:
@@ -119,16 +120,24 @@ def _unexpected(run: Run, expect: Expect, host: Host) -> Iterator[audit.Breach]:
         yield "Expected", f"an end within {clock_time(expect.within)}, but it came at {clock_time(took)}"
 
 
-def _unused(host: Host) -> Iterator[str]:
+def _slips(host: AgentHost) -> Iterator[str]:
+    """The agent takes these in its stride, so a search would pass without having run the tool's code."""
+    yield from host.part.misfits()
+    for activity in host.stage.activities:
+        if activity.kind == "tool" and activity.slip:
+            yield f"{activity} raised {activity.slip}"
+
+
+def _unused(host: Host, ties: Sequence[float]) -> Iterator[str]:
     """A fault that never lands would make a test pass for no reason."""
     stage = host.stage
     if not host.finished or host.error:
         return
     names = dict.fromkeys([*KINDS, *(each.name for each in stage.activities if each.name)])
     for index, fault in enumerate(stage.scenario.faults):
-        if index in stage.landed or fault.do == "swap":
+        if index in stage.landed or (fault.do == "swap" and fault.at in ties):
             continue
-        why = "the run was over, or no work was running"
+        why = "no two timers were due" if fault.do == "swap" else "the run was over, or no work was running"
         if isinstance(point := read_moment(fault.at), Point):
             count = sum(point.what in (each.kind, each.name) for each in stage.activities)
             why = (
@@ -143,7 +152,14 @@ def _unused(host: Host) -> Iterator[str]:
         for name in stage.scenario.children:
             if name not in stage.children:
                 yield f"no child agent named {name!r} ran{did_you_mean(name, stage.children)}"
-        for id in host.unsent:
-            yield f"{id} of the script was never sent: the run came to rest without a row for it"
+        for id, line in host.unsent.items():
+            yield f"{_named(id, line)} was never sent: the run came to rest without a row for it"
         if host.loop and host.loop.plain and stage.scenario.expect == Expect():
-            yield from (f"{id} of the script was refused: {why}" for id, why in host.refused.items())
+            yield from (
+                f"{_named(id, host.lines[id])} was refused: {why}" for id, why in host.refused.items()
+            )
+
+
+def _named(id: str, line: UserLine | EventLine) -> str:
+    what = line.event if isinstance(line, EventLine) else line.text
+    return f"{what!r} ({id.replace('-', ' ')} of the script)"

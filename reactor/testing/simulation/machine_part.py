@@ -5,10 +5,8 @@ from typing import Any
 
 from msgspec import structs
 
-from reactor.errors import BuildError
 from reactor.machine.parts import Callback, Event, State, Transition, name_of
 from reactor.machine.table import Machine
-from reactor.spelling import did_you_mean
 from reactor.testing.scenarios.scenario import Behaviour, Scenario
 from reactor.testing.simulation import audit
 from reactor.testing.simulation.acting import USUAL, act
@@ -17,9 +15,6 @@ from reactor.testing.simulation.stage import the_stage
 
 
 def watched_machine(machine: Machine[Any], scenario: Scenario) -> Machine[Any]:
-    if unknown := [name for name in scenario.states if name not in machine.states]:
-        hint = did_you_mean(unknown[0], machine.states)
-        raise BuildError(f"scenario.states: the table has no state {unknown[0]!r}{hint}")
     rows = [structs.replace(row, callback=_watched_callback(row.callback)) for row in machine.rows]
     states = [_watched_state(state, scenario.states.get(state.name)) for state in machine.states.values()]
     for initial in machine.lineage(machine.initial):  # Whichever was declared, so that the fingerprint holds.

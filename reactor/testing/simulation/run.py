@@ -22,16 +22,16 @@ class Problem(NamedTuple):
     """Something wrong with a run.
 
     Attributes:
-        name: A promise, one of your invariants, `Write first`, `Task left`, `Deadlock`, `Endless`, `Error`,
+        kind: A promise, one of your invariants, `Write first`, `Task left`, `Deadlock`, `Endless`, `Error`,
             `Expected` or `Unused`.
-        how: What happened.
+        message: What happened.
     """
 
-    name: str
-    how: str
+    kind: str
+    message: str
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.how}"
+        return f"{self.kind}: {self.message}"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -66,9 +66,12 @@ class Run:
     def __str__(self) -> str:
         return "\n".join([str(self.timeline), "", *map(str, self.problems)]).strip("\n")
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def ok(self) -> bool:
-        """Whether there are no problems."""
+        """Whether there are no problems. It is the run's truth value too."""
         return not self.problems
 
     @property
@@ -98,6 +101,8 @@ class Run:
                 add_journal(drawn, Recording(store.memory), 0.0, store.name if store.key else "")
             except JournalError as error:
                 drawn.marks.append(Mark(0.0, "fault", str(error)))
+        if stays := [span for span in drawn.spans if span.status == "state"]:
+            stays[-1].end = max(stays[-1].end, round(self._stage.life.now, 6))
         faults, marks = self.scenario.faults, []
         for index, time in self._stage.landed.items():
             fault, time = faults[index], round(time, 6)

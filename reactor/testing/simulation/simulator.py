@@ -6,7 +6,7 @@ import functools
 import gc
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from reactor.agent.agent import Agent, stand_in
@@ -16,7 +16,7 @@ from reactor.agent.pure.messages import Reply
 from reactor.core.limits import Limits
 from reactor.errors import BuildError, describe
 from reactor.journal.memory import MemoryJournal
-from reactor.machine.parts import name_of
+from reactor.machine.parts import Event, name_of
 from reactor.machine.table import Machine
 from reactor.runtime.hooks import Hook, checked_hooks
 from reactor.spelling import checks_keywords, did_you_mean
@@ -84,6 +84,9 @@ class Simulator:
         self._subject, self._deps = subject or Agent(_no_model), deps
         self._hooks = checked_hooks(hooks, POINTS)
         self._invariants = (invariants,) if callable(invariants) else tuple(invariants)
+        for each in self._invariants:
+            if not callable(each):
+                raise BuildError(f"an invariant is a function of the run, not {type(each).__name__}")
         self._for: tuple[Any, ...] = ()
         self._cast: Any = None
         self._children: dict[str, AgentPart] = {}
@@ -165,6 +168,7 @@ class Simulator:
         wanted = (subject, s.script, s.tools, s.states, s.children, s.hooks, s.limits, s.responds)
         if not self._for or any(new is not old for new, old in zip(wanted, self._for, strict=True)):
             _check_script(subject, scenario)
+            _check_names(subject, scenario)
             if isinstance(subject, Agent):
                 self._cast = AgentPart(subject, scenario, False, self._hooks)
             else:
@@ -218,9 +222,6 @@ def _check_script(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> Non
                 else "an agent, not a machine"
             )
             raise BuildError(f"{place}: this line is for {fits}")
-        if isinstance(subject, Machine) and isinstance(line, EventLine) and line.event not in subject.events:
-            hint = did_you_mean(line.event, subject.events)
-            raise BuildError(f"{place}: the table has no event {line.event!r}{hint}")
     unfit = ("states", "context", "until") if isinstance(subject, Agent) else ("tools", "responds")
     for key in unfit:
         if getattr(scenario, key) != getattr(_UNSCRIPTED, key):
@@ -233,6 +234,25 @@ def _check_script(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> Non
         raise BuildError("scenario.script: nothing starts a turn; begin it with a `user` line")
 
 
+def _check_names(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
+    table = subject.machine if isinstance(subject, Agent) else subject
+    events = {f"hooks[{at}]": hook.event for at, hook in enumerate(scenario.hooks)}
+    for at, line in enumerate(scenario.script):
+        events[f"script[{at}]"] = line.event if isinstance(line, EventLine) else None
+    for name, behaviour in scenario.states.items():
+        _check_name("states", "state", name, table.states)
+        ending = behaviour.returns
+        events[f"states.{name}.returns"] = ending.get("event", "") if isinstance(ending, dict) else ending
+    for place, event in events.items():
+        _check_name(place, "event", event.name if isinstance(event, Event) else event, table.events)
+    _check_name("expect.state", "state", scenario.expect.state, table.states)
+
+
+def _check_name(place: str, what: str, name: object, known: Collection[str]) -> None:
+    if name is not None and str(name) not in known:
+        raise BuildError(f"scenario.{place}: the table has no {what} {name!r}{did_you_mean(name, known)}")
+
+
 def _check_faults(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
     is_agent = isinstance(subject, Agent)
     unfit = ("event",) if is_agent else ("interrupt_turn", "message", "news", "compact")
@@ -240,3 +260,5 @@ def _check_faults(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> Non
         if fault.do in unfit:
             whose = "a plain machine" if is_agent else "an agent"
             raise BuildError(f"scenario.faults[{index}]: {fault.do!r} is for {whose}")
+        if isinstance(subject, Machine) and fault.do == "event":
+            _check_name(f"faults[{index}]", "event", fault.text, subject.events)

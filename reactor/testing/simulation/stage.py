@@ -10,17 +10,19 @@ import contextvars
 import functools
 import math
 import types
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from reactor.errors import describe
 from reactor.runtime.loop import Loop
 from reactor.runtime.tasks import Task
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
 from reactor.testing.scenarios.scenario import ON_WORK, Call, Fault, Scenario
 from reactor.testing.scripted import ScriptedModel
 from reactor.testing.simulation.event_loop import SimulatedLoop
+from reactor.testing.waiting import frames_of
 
 if TYPE_CHECKING:
     from reactor.testing.simulation.store import Store
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 JOBS = ("model", "tool", "work", "respond")
 # Seconds. Work that hangs and is never cancelled would be a deadlock of the simulation's own making.
 STUBBORN_FOR = 3600
-_LIBRARIES = ("asyncio", "anyio", "contextlib", "reactor", "reactor_handlers")
 current: contextvars.ContextVar["Stage"] = contextvars.ContextVar("reactor_stage")
 
 
@@ -44,6 +45,7 @@ class Activity:
     seq = opening = 0  # The records in its journal when it began, and the times that had been opened.
     own_code = False  # It is the user's, so its clean-up may act on the world.
     returned = cancelled = spoiled = False
+    slip: str | None = None  # What it raised, if only a mistake in the code raises that.
     streamed: list[str] | None = None
     steps: Any = None
     sleep: Any = None  # The timer of the sleep that it is in. Its first argument is the sleep's future.
@@ -60,13 +62,6 @@ class Activity:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}" if self.name else f"{self.kind} {self.number}"
-
-    def frames(self) -> Iterator[tuple[types.FrameType, bool]]:
-        """Where it waits, outermost first, and whether each frame is the user's own."""
-        steps = self.steps
-        while frame := getattr(steps, "cr_frame", None):
-            yield frame, frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-            steps = steps.cr_await
 
     def point(self, phase: str, wait: int = 1) -> str:
         """A point of this activity, by its name where that reads back."""
@@ -158,6 +153,9 @@ class Stage:
                     await self._reach(activity, "end of")
             activity.returned = True
             return result
+        except (AttributeError, NameError, TypeError, AssertionError) as error:
+            activity.slip = describe(error)
+            raise
         finally:
             if activity.relents:
                 activity.relents.cancel()
@@ -233,7 +231,7 @@ class Stage:
             activity.sleep, wakes = timer, timer.when()
         activity.waits.append((life.now, wakes))
         if activity.own_code and activity.kind in ("tool", "work"):
-            own = [frame.f_code.co_name for frame, is_own in activity.frames() if is_own]
+            own = [frame.f_code.co_name for frame, is_own in frames_of(activity.steps) if is_own]
             callee = own[1] if len(own) > 1 else ""
             if callee != (activity.awaited[-1][1] if activity.awaited else ""):
                 activity.awaited.append((life.now, callee))

@@ -48,9 +48,12 @@ class SearchReport:
         again = f"This scenario reproduces it:\n\n{first.scenario.to_yaml()}"
         return "\n\n".join([self.summary, str(first.timeline), again]).rstrip()
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def ok(self) -> bool:
-        """Whether no run had a problem."""
+        """Whether no run had a problem. It is the report's truth value too."""
         return not self.failed
 
     @property
@@ -60,10 +63,10 @@ class SearchReport:
         lines = [f"{self.runs:,} {'run' if self.runs == 1 else 'runs'}, {self.failed:,} failed{seed}"]
         by_name: dict[str, list[Run]] = {}
         for run in self.failures:
-            for name in dict.fromkeys(problem.name for problem in run.problems):
+            for name in dict.fromkeys(problem.kind for problem in run.problems):
                 by_name.setdefault(name, []).append(run)
         for name, runs in by_name.items():
-            lines.append(str(next(problem for problem in runs[0].problems if problem.name == name)))
+            lines.append(str(next(problem for problem in runs[0].problems if problem.kind == name)))
             lines += [
                 f"  with {' and '.join(map(str, run.scenario.faults)) or 'no faults'}" for run in runs[:5]
             ]
@@ -81,8 +84,8 @@ class SearchReport:
         self.runs += 1
         if run.problems:
             self.failed += 1
-            known = {problem.name for kept in self.failures for problem in kept.problems}
-            if len(self.failures) < MOST_KEPT or any(problem.name not in known for problem in run.problems):
+            known = {problem.kind for kept in self.failures for problem in kept.problems}
+            if len(self.failures) < MOST_KEPT or any(problem.kind not in known for problem in run.problems):
                 self.failures.append(run)
         return run
 
@@ -161,7 +164,14 @@ def _sweep(
             report._add(simulator.run(base.with_faults(*faults, *more)))
         if progress:
             progress(done, len(planned))
+    report.failures.sort(key=_obscurity)
     return report
+
+
+def _obscurity(run: Run) -> tuple[int, bool, bool]:
+    """Of the ways to one bug, a single fault in the middle of some work is the easiest to picture."""
+    at = str(run.scenario.faults[-1].at)
+    return len(run.scenario.faults), " write " in at, not at.startswith("during")
 
 
 def candidates(plain: Run, kinds: frozenset[str]) -> Iterator[Faults]:

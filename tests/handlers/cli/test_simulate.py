@@ -83,6 +83,7 @@ def test_a_search_that_finds_nothing_says_how_much_it_tried():
         (["s.yaml", "--journal", "chat.json"], "never overwritten"),
         (["s.yaml", "--agent", f"{EXAMPLE}:Shop"], "not an Agent or a Machine"),
         (["s.yaml", "--agent", f"{EXAMPLE}:checkout"], "could not be called"),
+        (["s.yaml", "--invariant", f"{EXAMPLE}:agent"], "an invariant is a function of the run, not Agent"),
         (["s.yaml", "--deps", f"{EXAMPLE}:checkout"], "could not be called"),
     ],
 )

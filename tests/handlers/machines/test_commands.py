@@ -119,3 +119,21 @@ def test_events_that_fit_no_row_are_reported(reactor):
         "line 2: 'order' has no row for 'packed' in new"
         in reactor("diagram", FILE, "--path", "names.txt").stderr
     )
+
+
+def test_a_machine_file_is_simulated_with_its_functions(reactor):
+    script = "script: [{event: add, data: tea}]\ncontext: []"
+    Path("s.yaml").write_text(script, encoding="utf-8")
+
+    assert reactor("simulate", "s.yaml", "--machine", FILE, "--callbacks", MODULE).exit_code == 0
+    unbound = reactor("simulate", "s.yaml", "--machine", FILE)
+    assert unbound.exit_code == 2 and "is not bound to a function" in unbound.stderr
+
+
+@pytest.mark.parametrize("command", [("check", "--save"), ("diagram", "-f", "dot", "-o")])
+def test_the_machine_file_is_never_overwritten(reactor, command):
+    text = "initial: a\ntransitions: [{from: a, event: go, to: b}]"
+    Path("m.yaml").write_text(text, encoding="utf-8")
+
+    assert reactor(*command, "./m.yaml", "m.yaml").exit_code == 2
+    assert Path("m.yaml").read_text(encoding="utf-8") == text

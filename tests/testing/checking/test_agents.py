@@ -113,3 +113,17 @@ def test_the_report_gives_the_bounds_the_states_and_what_it_cannot_see():
 def test_a_mistake_in_the_arguments_is_named(call, words):
     with pytest.raises(BuildError, match=words):
         call()
+
+
+def test_the_scenario_of_a_wait_with_no_timeout_is_a_deadlock():
+    async def charge(cents: int) -> str:
+        return "charged"
+
+    lifted = Limits(turn_timeout=None, model_timeout=None, stall_timeout=None, tool_timeout=None)
+    reckless = Agent(never, tools=[charge], respond=never, limits=lifted)
+    findings = check(reckless, bounds=SMALL).findings
+
+    assert {finding.message.split()[-2] for finding in findings} == {"model", "respond", "tool"}
+    for finding in findings:
+        [problem] = simulate(finding.scenario, reckless).problems
+        assert problem.kind == "Deadlock" and finding.message.split()[0] in problem.message

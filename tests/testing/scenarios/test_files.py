@@ -84,7 +84,7 @@ def test_moments(read, written, at):
         ("takes", "take", "line 3: script[1].calls[0].take: there is no key 'take'; did you mean 'takes'?"),
         ("300ms", "300mss", "'mss' is not a unit; did you mean 'ms'?"),
         ("300ms", "-1", "-1 is not a duration"),
-        ("300ms", ".inf", "inf is not a duration"),
+        ("300ms", ".inf", "'.inf' is not a duration"),
         ("300ms", "1, timeout: 3", "timeout belongs to the tool"),
         ("interrupt", "interupt", "line 6: faults[0].do: it cannot be 'interupt'; did you mean 'interrupt'?"),
         ("interrupt", "slow", "the fault 'slow' needs takes"),
@@ -97,11 +97,35 @@ def test_moments(read, written, at):
             "line 7: limits.tool_timout: there is no limit 'tool_timout'; did you",
         ),
         ("10m", "0", "tool_timeout is a number of seconds, above 0"),
-        ("Cold.", "No", "line 4: script[2].model: expected text, not False; put it in quotes"),
+        ("returns: 3 °C", "fails: no", "line 3: script[1].calls[0].fails: expected the reason in words"),
+        ("300ms", "1:30", "'1:30' is not a duration"),
+        ("interrupt", "slow, text: late", "the fault 'slow' needs takes"),
+        (
+            "interrupt",
+            "interrupt, takes: 2s",
+            "line 6: faults[0]: the fault 'interrupt' has no use for takes",
+        ),
+        ("interrupt, at: during", "hang, at: after", "did you mean 'end of model 2'?"),
+        (
+            "limits:",
+            "hooks: [{point: before_tool, event: interrupt}]\nlimits:",
+            "line 7: hooks[0]: event narrows",
+        ),
+        (
+            "limits:",
+            "tools: {weather: {timeout: 0}}\nlimits:",
+            "line 7: tools.weather: timeout is a duration above",
+        ),
+        ("limits:", "children: {kid: {expect: {text: Hi}}}\nlimits:", "expect belongs at the top"),
+        (TEXT, "initial: a\ntransitions: []", "this is a machine file"),
         ("limits", "faults", "line 7: the key 'faults' is given twice"),
         ("limits", "Faults", "line 7: Faults: the key 'faults' is given twice"),
-        ("Cold.", "a: b", "line 4: mapping values are not allowed here"),
-        ("Cold.", "!!python/object/apply:os.getcwd []", "line 4: could not determine a constructor"),
+        ("Cold.", "a: b", "line 4: not valid YAML: mapping values are not allowed here"),
+        (
+            "Cold.",
+            "!!python/object/apply:os.getcwd []",
+            "line 4: not valid YAML: could not determine a constructor",
+        ),
         ("3 °C", "&a [*a]", "more than 1,000,000 values"),
         (TEXT, "", "the scenario is empty"),
         (TEXT, "[" * 5000, "not readable as YAML"),
@@ -112,6 +136,24 @@ def test_a_mistake_names_the_file_the_place_and_the_nearest_word(read, old, new,
     with pytest.raises(BuildError) as raised:
         read(TEXT.replace(old, new))
     assert "s.yaml" in str(raised.value) and words in str(raised.value)
+
+
+def test_a_bare_word_or_number_means_what_it_looks_like(read):
+    scenario = read(
+        "script:\n- user: yes\n- model: 1.10\n  takes: 010\n  hangs: yes\n  calls:\n"
+        "  - {tool: t, fails: 503,\n"
+        "     arguments: {in: NO, at: 12:30, zip: 01234, on: 2024-01-31, n: 1e3, ok: True}}\n"
+        "limits: {tool_timeout: none}"
+    )
+    arguments = {"in": "NO", "at": "12:30", "zip": "01234", "on": "2024-01-31", "n": 1000, "ok": True}
+    reply = ModelLine("1.10", (Call("t", arguments, fails="503"),), takes=10, hangs=True)
+    assert scenario == Scenario((UserLine("yes"), reply), limits={"tool_timeout": None})
+
+
+@pytest.mark.parametrize("text", ["no", "1e3", "nULL", "tRUE", "12:30", "<<", "-0", ""])
+def test_text_that_looks_like_something_else_survives_the_file(read, text):
+    scenario = Scenario((ModelLine(calls=(Call("t", {text: text}, fails=text),)),))
+    assert read(scenario.to_yaml()) == scenario
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

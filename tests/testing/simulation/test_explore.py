@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from reactor.testing import Scenario, explore, simulate, sweep
+from reactor.testing import Call, ModelLine, Scenario, UserLine, explore, simulate, sweep
 from tests.samples import ROOT
 from tests.testing.three_rounds import PLAIN, SCENARIOS
 
@@ -69,3 +69,18 @@ def test_shrinking_does_not_blame_a_script_that_it_cut_itself():
     [run] = explore(PLAIN, invariants=[is_booked]).failures
     assert len(run.scenario.faults) == 1
     assert simulate(run.scenario.replace(faults=()), invariants=[is_booked]).ok
+
+
+@pytest.mark.parametrize("seed", range(0, 60, 10))
+def test_a_mix_is_shrunk_to_one_fault_where_one_will_do(seed):
+    def paid(run):
+        return not any(
+            each.role == "tool" and each.name == "pay" and each.status == "unknown" for each in run.messages
+        )
+
+    calls = [Call("look", takes=0), Call("pay", approval="approve")]
+    scenario = Scenario([UserLine("Go."), ModelLine(calls=calls)])
+    [run] = explore(
+        scenario, invariants=[paid], seed=seed, faults=["slow", "ignore_cancel", "interrupt"]
+    ).failures
+    assert len(run.scenario.faults) == 1

@@ -88,13 +88,13 @@ def test_a_sound_machine_passes_the_sweep_and_the_search():
 
 def test_the_sweep_finds_a_state_with_no_row_for_a_crash():
     report = sweep(PAY, lambda charges: order(charges, recovers=False), deps=list, faults=["crash"])
-    assert "cut off by a restart" in report.failures[0].problems[0].how
+    assert "cut off by a restart" in report.failures[0].problems[0].message
 
 
 def test_work_that_hangs_with_no_timeout_is_a_deadlock():
     table = Machine("a", {("a", "done"): "b"})
     [problem] = simulate(Scenario(states={"a": Behaviour(hangs=True)}), table).problems
-    assert problem.name == "Deadlock" and "work a has hung" in problem.how
+    assert problem.kind == "Deadlock" and "work a has hung" in problem.message
 
 
 def test_until_stops_a_machine_that_runs_for_ever():
@@ -105,12 +105,12 @@ def test_until_stops_a_machine_that_runs_for_ever():
 def test_a_run_that_never_ends_is_reported(monkeypatch):
     monkeypatch.setattr("reactor.testing.simulation.simulator.MOST_TICKS", 300)
     table = Machine.builder().initial("a").state("a", timeout=1).on("a", "timeout", "a").build()
-    assert [problem.name for problem in simulate(Scenario(), table).problems] == ["Endless"]
+    assert [problem.kind for problem in simulate(Scenario(), table).problems] == ["Endless"]
 
 
 def test_an_event_that_finds_no_row_is_a_problem():
     [problem] = simulate(Scenario([EventLine("charged")]), order, deps=list).problems
-    assert "never sent" in problem.how
+    assert "never sent" in problem.message
     with pytest.raises(BuildError, match="did you mean 'pay'"):
         simulate(Scenario([EventLine("pai")]), order, deps=list)
 
@@ -154,7 +154,7 @@ def test_the_sweep_reaches_inside_a_child():
         return not any(s.lane == "researcher/look" and s.status == "unknown" for s in run.timeline.spans)
 
     report = sweep(DELEGATING, PARENT, faults=["interrupt", "crash"], invariants=[child_never_hears_unknown])
-    assert {problem.name for run in report.failures for problem in run.problems} == {
+    assert {problem.kind for run in report.failures for problem in run.problems} == {
         "child_never_hears_unknown"
     }
     assert "during look 1" in [run.scenario.faults[0].at for run in report.failures]
@@ -176,4 +176,34 @@ def test_the_sweep_reaches_a_child_that_is_a_states_work():
 def test_a_misspelt_child_is_named():
     children = DELEGATING.children | {"reseacher": Scenario()}
     [problem] = simulate(DELEGATING.replace(children=children), PARENT).problems
-    assert "did you mean 'researcher'" in problem.how
+    assert "did you mean 'researcher'" in problem.message
+
+
+def test_the_sweep_finds_an_update_that_raises_at_a_double_click():
+    table = Machine("a", [Row("a", "take", update=lambda t: {"left": t.context["stock"] - 1})])
+    report = sweep(Scenario([EventLine("take")], context={"stock": 1}), table, faults=["event"])
+    assert not report
+    assert "KeyError" in report.failures[0].problems[0].message
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"states": {"paying": Behaviour(returns="chargd")}}, {"faults": [Fault("event", 1, "chargd")]}],
+)
+def test_a_misspelt_event_is_refused_wherever_it_stands(changes):
+    with pytest.raises(BuildError, match="did you mean 'charged'"):
+        simulate(PAY.replace(**changes), order([]))
+
+
+def test_a_state_is_drawn_for_as_long_as_the_run_lasts():
+    run = simulate(PAY.replace(states={"paying": Behaviour(hangs=True)}, until=5), order([]))
+    assert [span.end for span in run.timeline.spans if span.lane == "paying"] == [5]
+
+
+def test_a_file_says_when_it_cannot_hold_a_contexts_type():
+    @dataclasses.dataclass
+    class Cart:
+        items: int
+
+    assert "read back as plain data" in PAY.replace(context=Cart(1)).to_yaml()
+    assert "#" not in PAY.to_yaml()

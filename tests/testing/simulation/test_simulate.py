@@ -236,7 +236,7 @@ def test_a_hook_that_unpairs_the_request_breaks_a_promise():
     def last_only(request):
         return Replace(request.replace(messages=request.messages[-1:]))
 
-    assert [problem.name for problem in simulate(WEATHER, hooks=[last_only]).problems] == ["Paired"]
+    assert [problem.kind for problem in simulate(WEATHER, hooks=[last_only]).problems] == ["Paired"]
 
 
 def test_a_deadlock_says_who_waits_for_what():
@@ -246,9 +246,9 @@ def test_a_deadlock_says_who_waits_for_what():
 
     scenario = calling("stuck").replace(limits={"tool_timeout": None, "turn_timeout": None})
     [problem] = simulate(scenario, Agent(ScriptedModel(), tools=[stuck])).problems
-    assert problem.name == "Deadlock"
-    assert "waits in TOOL_CALL" in problem.how
-    assert "tool stuck waits for Event.wait at test_simulate.py:" in problem.how
+    assert problem.kind == "Deadlock"
+    assert "waits in TOOL_CALL" in problem.message
+    assert "tool stuck waits for Event.wait at test_simulate.py:" in problem.message
 
 
 def test_a_tool_is_told_that_there_is_no_network():
@@ -258,7 +258,7 @@ def test_a_tool_is_told_that_there_is_no_network():
 
     run = simulate(calling("fetch"), Agent(ScriptedModel(), tools=[fetch]))
     assert "a simulation has no network or subprocesses" in run.messages[2].text
-    assert [problem.name for problem in run.problems] == ["Error"]
+    assert [problem.kind for problem in run.problems] == ["Error"]
 
 
 def test_what_is_not_as_expected_fails_with_the_timeline():
@@ -266,7 +266,7 @@ def test_what_is_not_as_expected_fails_with_the_timeline():
     simulate(WEATHER.replace(expect=right)).check()
     wrong = Expect(outcomes=["timeout"], statuses=[], text="Hot.", state="THINKING", error="boom", within=3)
     run = simulate(WEATHER.replace(expect=wrong))
-    assert [problem.name for problem in run.problems] == ["Expected"] * 6
+    assert [problem.kind for problem in run.problems] == ["Expected"] * 6
     with pytest.raises(AssertionError, match=r"(?s)outcomes \['timeout'\], but got \['done'\].*weather +█"):
         run.check()
 
@@ -282,8 +282,8 @@ def test_an_invariant_fails_by_false_by_assert_or_by_raising():
         return run.deps.missing
 
     run = simulate(WEATHER, invariants=[lambda run: None, is_false, asserts, raises])
-    assert [problem.name for problem in run.problems] == ["is_false", "asserts", "raises"]
-    assert run.problems[1].how == "no receipt"
+    assert [problem.kind for problem in run.problems] == ["is_false", "asserts", "raises"]
+    assert run.problems[1].message == "no receipt"
 
 
 @pytest.mark.parametrize(
@@ -291,7 +291,7 @@ def test_an_invariant_fails_by_false_by_assert_or_by_raising():
 )
 def test_a_fault_that_never_lands_is_a_problem(at, why):
     [problem] = simulate(WEATHER.with_faults(Fault("interrupt", at))).problems
-    assert problem.name == "Unused" and why in problem.how
+    assert problem.kind == "Unused" and why in problem.message
 
 
 @pytest.mark.parametrize(
@@ -317,3 +317,70 @@ def test_a_fault_that_never_lands_is_a_problem(at, why):
 def test_a_wrong_argument_is_named(arguments, words):
     with pytest.raises(BuildError, match=words):
         simulate(**arguments)
+
+
+async def pay(cents: int, ctx: RunContext) -> str:
+    if cents > 100:
+        raise ValueError("declined")
+    ctx.deps.append(cents)
+    return "Paid."
+
+
+PAYER = Agent(ScriptedModel(), tools=[pay])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "deps", "words"),
+    [
+        (calling("pya", cents=1), list, "the agent has no tool 'pya'; did you mean 'pay'?"),
+        (calling("pay", cent=1), list, "Bad arguments for pay"),
+        (calling("pay", cents=1), None, "tool pay raised AttributeError"),
+    ],
+)
+def test_a_slip_that_keeps_a_tool_from_its_work_is_a_problem_unless_expected(scenario, deps, words):
+    [problem] = simulate(scenario, PAYER, deps=deps).problems
+    assert problem.kind == "Error" and words in problem.message
+    simulate(scenario.replace(expect=Expect(statuses=["error"])), PAYER, deps=deps).check()
+
+
+def test_a_tools_own_refusal_is_no_problem():
+    assert statuses(simulate(calling("pay", cents=101), PAYER).check()) == ["error"]
+
+
+def test_a_call_that_says_how_it_ends_needs_no_arguments():
+    hanging = calling("pay").replace(tools={"pay": Behaviour(hangs=True)})
+    assert statuses(simulate(hanging, PAYER).check()) == ["timeout"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"tools": {"wether": Behaviour(takes=9)}}, "scenario.tools: .* did you mean 'weather'"),
+        ({"expect": Expect(state="idle")}, "scenario.expect.state: .* did you mean 'IDLE'"),
+        (
+            {"hooks": [SlowHook("before", event="interupt")]},
+            r"scenario.hooks\[0\]: .* did you mean 'interrupt'",
+        ),
+    ],
+)
+def test_a_misspelt_name_is_refused(changes, words):
+    with pytest.raises(BuildError, match=words):
+        simulate(WEATHER.replace(**changes))
+
+
+def test_a_swap_with_no_tie_is_unused():
+    [problem] = simulate(WEATHER.with_faults(Fault("swap", 0.7))).problems
+    assert problem.kind == "Unused"
+
+
+def test_a_run_with_a_problem_is_false():
+    assert simulate(WEATHER)
+    assert not simulate(WEATHER, invariants=[lambda run: False])
+
+
+def test_a_tool_that_fails_the_test_is_no_deadlock():
+    async def stop() -> str:
+        pytest.fail("not this one")
+
+    [problem] = simulate(calling("stop"), Agent(ScriptedModel(), tools=[stop])).problems
+    assert problem.kind == "Error" and "not this one" in problem.message

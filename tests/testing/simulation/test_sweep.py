@@ -33,7 +33,7 @@ SMALL = Scenario([UserLine("Pay."), ModelLine(calls=[Call("pay", cleanup=3)]), M
 
 
 def names(report):
-    return {problem.name for run in report.failures for problem in run.problems}
+    return {problem.kind for run in report.failures for problem in run.problems}
 
 
 def every_run(scenario, agent=None, **options):
@@ -66,7 +66,7 @@ def test_every_kind_of_fault_lands_and_one_more_message_is_answered():
     } <= places
     for run in runs:
         assert "Are you still there?" in [message.text for message in run.messages]
-        assert "Unused" not in [problem.name for problem in simulate(run.scenario).problems], run
+        assert "Unused" not in [problem.kind for problem in simulate(run.scenario).problems], run
 
 
 def test_both_orders_of_a_tie_with_a_timeout_are_run():
@@ -114,7 +114,7 @@ def test_an_agent_that_carries_state_from_run_to_run_is_reported():
         return next(replies, Reply("Done."))
 
     [run] = sweep(Scenario([UserLine("Pay.")]), Agent(model)).failures
-    assert "a second run went differently" in run.problems[0].how
+    assert "a second run went differently" in run.problems[0].message
 
 
 def test_progress_is_told_and_a_misspelt_fault_is_named():
@@ -214,7 +214,7 @@ def test_the_manuals_picture_is_the_sweeps_first_failure():
         example["purchase"], example["agent"], deps=example["Shop"], invariants=rules, faults=["interrupt"]
     )
     [run], path = report.failures, ROOT / "docs" / "images" / "checkout.svg"
-    picture = run.timeline.to_svg(f"{run.problems[0].name} fails: {run.scenario.faults[0]}")
+    picture = run.timeline.to_svg(f"{run.problems[0].kind} fails: {run.scenario.faults[0]}")
     if os.environ.get("REACTOR_REDRAW"):
         path.write_text(picture, encoding="utf-8")
     assert path.read_text(encoding="utf-8") == picture
