@@ -12,6 +12,7 @@ from contextvars import Context
 from typing import Any, Protocol
 
 import anyio
+from msgspec import Struct
 
 Body = Callable[[], Coroutine[Any, Any, None]]
 
@@ -39,15 +40,17 @@ def current_backend() -> Backend:
     return _Asyncio() if anyio.get_cancelled_exc_class() is asyncio.CancelledError else _Trio()
 
 
-class _Future(asyncio.Future[None]):
-    """A latch for one waiter."""
+class _Latch(Struct, eq=False):
+    """For one waiter. It is no subclass of `Future`, since a task awaits only the exact type quickly."""
+
+    future: asyncio.Future[None]
 
     def set(self) -> None:
-        if not self.done():
-            self.set_result(None)
+        if not self.future.done():
+            self.future.set_result(None)
 
     def wait(self) -> Awaitable[None]:
-        return self
+        return self.future
 
 
 class _Asyncio:
@@ -60,7 +63,7 @@ class _Asyncio:
         return self._loop.time()
 
     def latch(self) -> Latch:
-        return _Future(loop=self._loop)
+        return _Latch(asyncio.Future(loop=self._loop))
 
     def yield_once(self) -> Awaitable[None]:
         return asyncio.sleep(0)

@@ -61,6 +61,8 @@ class Loop(Generic[C]):
         self.closed = True
         self.error: BaseException | None = None
         self.plain = not isinstance(machine, PlannedMachine)
+        most = limits.max_transitions if self.plain else None
+        self._most_transitions = math.inf if most is None else most
         self._step: Make = functools.partial(step, machine)
         self._writer = None if journal is None else Writer(journal, limits.journal_timeout)
         self._writing: Snapshot[C] | None = None
@@ -283,7 +285,7 @@ class Loop(Generic[C]):
                 raise self.error
             before = self.snapshot
             taken = (make or self._step)(before, event, self.alarm.now())
-            if self.plain and taken.snapshot.transitions > _or_infinity(self.limits.max_transitions):
+            if taken.snapshot.transitions > self._most_transitions:
                 limit = f"max_transitions={self.limits.max_transitions}"
                 raise LimitExceeded(f"{str(event.name)!r} in {before.state} would go past {limit}")
             if taken.cancel:
@@ -321,7 +323,3 @@ class Loop(Generic[C]):
             return Event(event.name, decode(raw, kind or Any), event.token), raw
         except DataError as error:
             raise DataError(f"the data of {str(event.name)!r}: {error}") from None
-
-
-def _or_infinity(limit: int | None) -> float:
-    return math.inf if limit is None else limit

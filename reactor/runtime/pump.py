@@ -219,14 +219,7 @@ class Pump:
         self.wake()
 
     async def _observe(self, hooks: Sequence[Hook], taken: Step[Any], task: Task) -> None:
-        loop = self._loop
-
-        def on_wait(_: anyio.CancelScope) -> None:
-            if self._task is task:
-                loop.jobs.start()
-                self._end_wait = self._leave_behind
-                self.wake()
-
+        loop, on_wait = self._loop, functools.partial(self._observing, task)
         try:
             for hook in hooks:
                 try:
@@ -238,6 +231,12 @@ class Pump:
                 self._end_wait = None
             else:
                 self._left_behind -= 1
+
+    def _observing(self, task: Task, _: anyio.CancelScope) -> None:
+        if self._task is task:
+            self._loop.jobs.start()
+            self._end_wait = self._leave_behind
+            self.wake()
 
     def _leave_behind(self) -> None:
         self._left_behind += 1

@@ -11,6 +11,8 @@ from reactor.runtime.driver import Driver
 from reactor.runtime.hooks import Abort, Hook
 from reactor.runtime.verdicts import HookFailure, OnWait, decide
 
+_Shown = Transition[Any]  # An inner function's annotations are evaluated at every call of the outer.
+
 
 class Ruling(Struct, frozen=True):
     """If `refused`, `event` is the refusal. `then` is an abort that follows an event that can't be denied."""
@@ -31,7 +33,7 @@ async def rule(
     as_replayed: Callable[[Event], tuple[Event, bytes]],
     on_wait: OnWait | None = None,
 ) -> Ruling:
-    def with_data(transition: Transition[Any], value: Any) -> Transition[Any]:
+    def with_data(transition: _Shown, value: Any) -> _Shown:
         data = driver.replacement(Event(event.name, transition.data), value)
         return replace(transition, data=as_replayed(Event(event.name, data))[0].data)
 

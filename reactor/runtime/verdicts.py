@@ -1,5 +1,6 @@
 """Calls hooks, within their timeouts, and makes one verdict of several."""
 
+import functools
 import inspect
 import math
 import time
@@ -46,14 +47,8 @@ async def call_hook(
             if time.perf_counter() - began > seconds:  # It could not be cancelled, but it has overrun.
                 raise _overrun(hook, seconds)
             return result
-
-        def arm() -> None:
-            scope.deadline = anyio.current_time() + seconds
-            if on_wait:
-                on_wait(scope)
-
         with anyio.CancelScope() as scope:
-            result = await watch(result, arm)
+            result = await watch(result, functools.partial(_arm, scope, seconds, on_wait))
         if scope.cancel_called and scope.deadline != -math.inf:
             raise _overrun(hook, seconds)
     except BaseException as error:
@@ -63,6 +58,12 @@ async def call_hook(
     if scope.cancel_called:
         raise CutShort
     return result
+
+
+def _arm(scope: anyio.CancelScope, seconds: float, on_wait: OnWait | None) -> None:
+    scope.deadline = anyio.current_time() + seconds
+    if on_wait:
+        on_wait(scope)
 
 
 def _overrun(hook: Hook, seconds: float) -> TimeoutError:
