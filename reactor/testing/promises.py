@@ -89,7 +89,8 @@ def paired(s: Seen) -> str | None:
     settled = s.asks_model or s.step.snapshot.state == "IDLE"
     if not (s.added or settled or s.new.summary is not s.old.summary):
         return None
-    messages, unanswered = s.new.messages, list[str]()
+    messages = s.new.messages
+    unanswered: list[str] = []
     first = max(min(len(s.old.messages), len(messages)) - 1, 0)
     while first and messages[first].role == "tool":
         first -= 1
@@ -149,6 +150,8 @@ def bounded(s: Seen) -> str | None:
     backs_off = any(timer.event == "retry" for timer in plan.timers.values())
     if s.step.snapshot.state != "IDLE" and not (plan.jobs or plan.due or backs_off):
         return f"nothing is running or due in {s.step.snapshot.state}, so the turn cannot go on"
+    if _same_turns(s.old, s.new):
+        return None
     over = sorted(_open_turns(s.old) - _open_turns(s.new))
     ended = sorted(number for ending in s.new.endings[len(s.old.endings) :] for number in ending.numbers)
     return None if over == ended else f"the turns of messages {over} are over, but {ended} got an outcome"
@@ -158,6 +161,8 @@ def heard(s: Seen) -> str | None:
     """An accepted message enters once and in order, unless a hook denies it. Steering may go ahead."""
     event, data = s.step.event.name, s.step.event.data
     incoming = data if s.step.route and isinstance(data, Incoming) else s.stop.then
+    if not (incoming or s.old.inbox or s.new.inbox or s.added or s.stop.instead_of or event == "denied"):
+        return None
     is_new = incoming is not None and (incoming.id is None or s.old.accepted.find(incoming.id) is None)
     were, are = {entry.number for entry in s.old.inbox}, {entry.number for entry in s.new.inbox}
     if len(are - were) != is_new:
@@ -245,6 +250,11 @@ def _finished(s: Seen) -> Iterator[ToolResult]:
     yield from s.stop.results
     if s.step.route and isinstance(s.step.event.data, ToolResult):
         yield s.step.event.data
+
+
+def _same_turns(old: Conversation, new: Conversation) -> bool:
+    running = (old.turn and old.turn.numbers) == (new.turn and new.turn.numbers)
+    return running and old.inbox is new.inbox and old.endings is new.endings
 
 
 def _open_turns(c: Conversation) -> set[int]:

@@ -276,17 +276,18 @@ async def test_a_late_result_is_journalled_as_stale_and_changes_nothing():
     assert (records(journal)[-1]["event"], records(journal)[-1]["kind"]) == ("done", "stale")
 
 
+@pytest.mark.parametrize("most", [0, 7])
 @on_each_backend
-async def test_max_transitions_ends_a_machine_that_spins():
+async def test_max_transitions_ends_a_machine_that_spins(most):
     async def again(t):
         return "go"
 
     spinner = Machine.builder().initial("a").state("a", execute=again)
     spinner.on("a", "go", "a", update=lambda t: t.context + 1)
     with pytest.raises(LimitExceeded):
-        async with Reactor(spinner.build(), context=0, limits=Limits(max_transitions=7)) as r:
+        async with Reactor(spinner.build(), context=0, limits=Limits(max_transitions=most)) as r:
             await anyio.sleep_forever()
-    assert r.context == 7
+    assert r.context == most
 
 
 @on_each_backend

@@ -24,7 +24,10 @@ class View(Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
         if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
+            start, stop, stride = index.indices(len(self))
+            if self._head or stride != 1:
+                return [self[each] for each in range(start, stop, stride)]
+            return self._items[self._start + start : self._start + stop]
         head = len(self._head)
         index = range(head + self._stop - self._start)[index]
         return self._head[index] if index < head else self._items[self._start + index - head]

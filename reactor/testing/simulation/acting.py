@@ -1,5 +1,6 @@
 """Does what a scenario says that the model and the tools do."""
 
+import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable
@@ -71,7 +72,7 @@ async def say(line: ModelLine, request: ModelRequest, stall_timeout: float | Non
     beats = min(int(line.takes / len(pieces) / (stall_timeout or math.inf)), 1000) + 1
     for piece in pieces:
         for beat in range(1, beats + 1):
-            await anyio.sleep(line.takes / len(pieces) / beats)
+            await asyncio.sleep(line.takes / len(pieces) / beats)
             request.stream(piece if beat == beats else "")
     if line.hangs:
         await anyio.sleep_forever()
@@ -110,13 +111,13 @@ async def _act(behaviour: Behaviour, own_code: Callable[[], Awaitable[Any]] | No
     takes = (0 if own_code else 1) if behaviour.takes is None else behaviour.takes
     try:
         with anyio.CancelScope(shield=True) if behaviour.ignores_cancel else contextlib.nullcontext():
-            await anyio.sleep(math.inf if behaviour.hangs else takes)
+            await asyncio.sleep(math.inf if behaviour.hangs else takes)
             if behaviour.fails is not None:
                 raise ToolError(behaviour.fails)
             if own_code:
                 return await own_code()
             return otherwise if behaviour.returns is None else behaviour.returns
-    except anyio.get_cancelled_exc_class():
+    except asyncio.CancelledError:
         if behaviour.cleanup:
-            await anyio.sleep(behaviour.cleanup)
+            await asyncio.sleep(behaviour.cleanup)
         raise
