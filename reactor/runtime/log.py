@@ -3,10 +3,14 @@
 import contextlib
 import sys
 import traceback
+from contextvars import ContextVar
 from typing import Any
 
 from reactor.core import Step
 from reactor.journal.codec import decode, encode
+
+# A sweep's thousands of runs would drown the host's real ones.
+simulated: ContextVar[bool] = ContextVar("reactor_simulated", default=False)
 
 
 def bound_log(log: Any, session: str, machine: str) -> Any:
@@ -20,6 +24,8 @@ def bound_log(log: Any, session: str, machine: str) -> Any:
 
 
 def log_step(log: Any, source: str, taken: Step[Any], ids: dict[str, Any], with_data: bool) -> None:
+    if simulated.get():
+        return
     after, event = taken.snapshot, taken.event
     if event.token is not None:
         ids["token"] = event.token

@@ -19,6 +19,7 @@ from reactor.journal.memory import MemoryJournal
 from reactor.machine.parts import Event, name_of
 from reactor.machine.table import Machine
 from reactor.runtime.hooks import Hook, checked_hooks
+from reactor.runtime.log import simulated
 from reactor.spelling import checks_keywords, did_you_mean
 from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
@@ -120,6 +121,7 @@ class Simulator:
         host = (AgentHost if isinstance(subject, Agent) else MachineHost)(stage, store, deps)
         context = contextvars.Context()
         context.run(current.set, stage)
+        context.run(simulated.set, True)
         context.run(stand_in.set, functools.partial(self._enlist, stage))
         swaps = [
             fault.at for fault in scenario.faults if fault.do == "swap" and not isinstance(fault.at, str)

@@ -4,6 +4,7 @@ import threading
 
 import anyio
 import pytest
+from structlog.testing import capture_logs
 
 from reactor import (
     Agent,
@@ -384,3 +385,9 @@ def test_a_tool_that_fails_the_test_is_no_deadlock():
 
     [problem] = simulate(calling("stop"), Agent(ScriptedModel(), tools=[stop])).problems
     assert problem.kind == "Error" and "not this one" in problem.message
+
+
+def test_a_simulated_runs_steps_stay_out_of_the_hosts_log():
+    with capture_logs() as lines:
+        run = simulate(Scenario([UserLine("Hi"), ModelLine("Hello")]))
+    assert (run.messages[-1].text, lines) == ("Hello", [])
