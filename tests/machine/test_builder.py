@@ -80,6 +80,21 @@ def test_a_machine_or_agent_needs_no_annotation_under_mypy(tmp_path):
     assert said.startswith("Success"), said
 
 
+def test_replies_take_lists_and_updates_narrow_by_kind_under_mypy(tmp_path):
+    said = mypy_says(
+        tmp_path,
+        "from reactor import Reply, Session, ToolCall\n"
+        "reply = Reply(tool_calls=[ToolCall(name='add')])\n"
+        "async def show(session: Session) -> None:\n"
+        "    async for update in session.updates():\n"
+        "        if update.kind == 'text':\n"
+        "            print(update.text)\n"
+        "        elif update.kind == 'message' and update.message.role == 'tool':\n"
+        "            print(update.message.name)\n",
+    )
+    assert said.startswith("Success"), said
+
+
 def test_the_contexts_type_flows_to_callbacks_under_mypy(tmp_path):
     said = mypy_says(
         tmp_path,

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions API, which most other servers speak too: the requests."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -84,7 +85,7 @@ class OpenAIChat(OpenAIAdapter):
         return [message]
 
 
-def _user(text: str, images: tuple[Image, ...]) -> Json:
+def _user(text: str, images: Sequence[Image]) -> Json:
     parts: list[Json] = [{"type": "text", "text": text}] if text else []
     parts += [{"type": "image_url", "image_url": {"url": url_of(image)}} for image in images]
     return {"role": "user", "content": parts if images else text}

@@ -1,6 +1,7 @@
 """OpenAI's Responses API, used without stored state: each request holds the whole conversation."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -84,7 +85,7 @@ def _input_items(converted: Converted, thinking_from: int) -> list[Json]:
     return [*(without(item, "id") for item in earlier), *later]
 
 
-def _input(text: str, images: tuple[Image, ...]) -> str | list[Json]:
+def _input(text: str, images: Sequence[Image]) -> str | list[Json]:
     parts: list[Json] = [{"type": "input_text", "text": text}] if text else []
     parts += [{"type": "input_image", "image_url": url_of(image), "detail": "auto"} for image in images]
     return parts if images else text

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from temporalio.client import (
     Client,
@@ -21,7 +21,12 @@ from reactor.worker import RemoteSession
 from reactor_handlers.temporal.payloads import with_store, wrap
 from reactor_handlers.temporal.workflow import OPENING, POST, QUERY, WORKFLOW
 
-OutputT = TypeVar("OutputT")
+if TYPE_CHECKING:  # For the default, which `typing` has only from Python 3.13.
+    import typing_extensions
+
+    OutputT = typing_extensions.TypeVar("OutputT", default=str)
+else:
+    OutputT = TypeVar("OutputT")
 StoreLike = Store | str | os.PathLike[str]
 LONGEST_ID, LONGEST_QUEUE = 500, 160  # Even with the queue's name escaped, within Temporal's 1,000 bytes.
 _OURS = {error.__name__: error for error in (Busy, DataError, JournalError)}

@@ -3,12 +3,20 @@
 Messages can be weakly referenced, so that a model may cache what it makes of each.
 """
 
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 Status = Literal["ok", "error", "denied", "timeout", "cancelled", "unknown"]
+T = TypeVar("T")
+
+# A message may be made with lists. It is read back, and so kept in a conversation, with tuples.
+if TYPE_CHECKING:
+    Many = Sequence
+else:
+    Many = tuple[T, ...]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -70,11 +78,11 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, weakref=True, tag_fie
     """What the user said or, if it has a `source`, news from elsewhere: a notice, feedback, a summary."""
 
     text: str = ""
-    images: tuple[Image, ...] = ()
+    images: Many[Image] = ()
     source: str | None = None
 
     role: ClassVar[Literal["user"]] = "user"
-    tool_calls: ClassVar[tuple[ToolCall, ...]] = ()
+    tool_calls: ClassVar[Many[ToolCall]] = ()
     call_id: ClassVar[None] = None
     status: ClassVar[None] = None
     usage: ClassVar[None] = None
@@ -95,16 +103,16 @@ class Reply(Struct, frozen=True, omit_defaults=True, weakref=True, tag_field="ro
     """
 
     text: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    tool_calls: Many[ToolCall] = ()
     usage: Usage | None = None
     model: str | None = None
     provider: str | None = None
-    blocks: tuple[Any, ...] = ()
+    blocks: Many[Any] = ()
     stop_reason: str | None = None
     partial: bool = False
 
     role: ClassVar[Literal["assistant"]] = "assistant"
-    images: ClassVar[tuple[Image, ...]] = ()
+    images: ClassVar[Many[Image]] = ()
     source: ClassVar[None] = None
     call_id: ClassVar[None] = None
     status: ClassVar[None] = None
@@ -126,11 +134,11 @@ class ToolResult(Struct, frozen=True, omit_defaults=True, weakref=True, tag_fiel
     text: str = ""
     status: Status = "ok"
     name: str = ""
-    images: tuple[Image, ...] = ()
+    images: Many[Image] = ()
     usage: Usage | None = None
 
     role: ClassVar[Literal["tool"]] = "tool"
-    tool_calls: ClassVar[tuple[ToolCall, ...]] = ()
+    tool_calls: ClassVar[Many[ToolCall]] = ()
     source: ClassVar[None] = None
 
 
