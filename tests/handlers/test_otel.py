@@ -105,6 +105,8 @@ async def test_attributes_follow_the_genai_conventions(spans, clock):
         "c1",
     )
     assert {span.attributes["gen_ai.conversation.id"] for span in spans.started} == {"s1"}
+    if not hasattr(gen_ai_attributes, "GEN_AI_USAGE_REASONING_OUTPUT_TOKENS"):
+        pytest.skip("the installed list of GenAI attributes is older than these")
     used = {key for span in spans.started for key in span.attributes if key.startswith("gen_ai")}
     assert used <= {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI")}
 

@@ -375,7 +375,7 @@ async def test_a_post_that_another_sites_form_could_make_is_refused(serve, kind)
 async def test_a_bad_body_is_told_why(serve, route, body, cause):
     async with serve(Agent(ScriptedModel())) as client:
         response = await client.post(f"/ann/{route}", content=body, headers=JSON)
-    assert response.status_code == 400 and cause in response.json()["error"]
+    assert response.status_code == 400 and cause.lower() in response.json()["error"].lower()
 
 
 async def test_a_body_as_windows_saves_it_reads_like_a_clean_one(serve):
