@@ -67,7 +67,9 @@ class SQLiteStore(Database):
             if not in_memory and not self._path.exists():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._path.touch(0o600)
-            self._connection = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                self._path, timeout=0, isolation_level=None, check_same_thread=False
+            )
         except (OSError, sqlite3.Error) as error:
             raise JournalError(f"{self}: {getattr(error, 'strerror', error)}") from error
         try:

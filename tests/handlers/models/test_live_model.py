@@ -28,7 +28,8 @@ async def weather(city: Literal["Oslo", "Paris", "Lima"]) -> str:
 
 async def test_a_tool_round_an_interrupt_in_mid_stream_and_a_next_turn(api, tmp_path):
     journal = tmp_path / "chat.jsonl"
-    agent = Agent(live(api, 40), tools=[weather], limits=Limits(max_steps=2, model_retries=0))
+    # One retry, since this server may close a kept connection just as it is used again.
+    agent = Agent(live(api, 40), tools=[weather], limits=Limits(max_steps=2, model_retries=1))
     first = await agent.run("Use the weather tool for Oslo.", journal=journal)
     assert first.outcome in ("done", "max_steps") and first.steps == 2, first.error
     assert (first.messages[2].status, first.messages[2].text) == ("ok", "3 degrees in Oslo")
