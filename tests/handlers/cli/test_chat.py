@@ -183,7 +183,7 @@ def test_a_question_that_stood_when_the_program_was_killed_is_asked_again(server
 
 
 def test_the_manuals_commands_run(server, tmp_path):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     run_samples(samples("docs/chat.md"), tmp_path, **server.environment, PATH=path)
     assert (tmp_path / "chat.jsonl").exists()
 
