@@ -132,3 +132,13 @@ async def test_the_compacted_view_indexes_as_a_list_does(clock):
     assert [view[index].text for index in range(-3, 3)] == ["5 so far", "One", "More"] * 2
     with pytest.raises(IndexError):
         view[3]
+
+
+async def test_a_cut_inside_a_later_batch_moves_back_only_to_its_reply(clock):
+    agent = agent_with(summarising(7), "One", [call("wait", seconds=1)], "Two", "Three")
+    async with agent.session() as session:
+        for text in ("Go", "Again"):
+            await session.send(text)
+        assert await session.compact()
+        await session.send("More")
+    assert agent.model.requests[-1].messages[1:] == session.messages[6:10]

@@ -223,3 +223,18 @@ async def test_between_turns_a_message_interrupts_only_the_next_and_a_turn_only_
         turns.append(await session.send("d", when_busy="interrupt"))
         outcomes = [(await turn.result()).outcome for turn in turns]
     assert outcomes == ["interrupted", "done", "interrupted", "done"]
+
+
+@pytest.mark.parametrize(("delivered", "kept"), [(1, Reply("T", partial=True)), (3, Reply("Two"))])
+async def test_barging_in_on_a_later_turn_cuts_that_turns_reply(delivered, kept, clock):
+    async with Agent(ScriptedModel("One", "Two"), respond=slow).session() as session:
+        await (await session.send("a")).result()
+        await session.send("b")
+        await anyio.sleep(1)
+        session.interrupt(delivered=delivered)
+    assert session.messages[1:] == [Reply("One"), session.messages[2], kept]
+
+
+async def test_messages_equal_only_a_list_of_the_same():
+    messages = (await Agent(ScriptedModel("Hi")).run("Go")).messages
+    assert messages == list(messages) and messages != list(messages)[:1]

@@ -116,3 +116,27 @@ async def test_a_running_call_whose_tool_has_become_the_hosts_is_not_handed_out_
         agent, up=4, down=1, then=agent.replace(tools=[tool(for_the_host, name="wait")])
     )
     assert statuses(result.messages) == ["unknown"]
+
+
+async def test_a_model_step_that_is_asked_again_gets_its_full_timeout(clock):
+    agent = Agent(ScriptedModel("Hi", delay=8, repeat=True), limits=Limits(model_timeout=10, model_retries=0))
+    result, took = await crash_and_resume(agent, up=4, down=1000)
+    assert (result.outcome, took) == ("done", 8)
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+async def test_running_and_waiting_calls_take_on_todays_timeout(at_once, clock):
+    calls, tools = [call("wait", seconds=9)] * 2, [tool(wait, idempotent=True)]
+    agent = calling(*calls, tools=tools, max_parallel_tools=at_once)
+    stricter = agent.replace(tools=[tool(wait, idempotent=True, timeout=2)])
+    result, _ = await crash_and_resume(agent, up=4, down=1, then=stricter)
+    assert statuses(result.messages) == ["timeout", "timeout"]
+
+
+async def test_reopening_an_idle_session_writes_nothing():
+    agent, journal = Agent(ScriptedModel("Hi")), MemoryJournal()
+    await agent.run("Go", journal=journal)
+    written = list(journal.records)
+    async with agent.session(journal=journal):
+        pass
+    assert journal.records == written
