@@ -374,3 +374,13 @@ async def test_abort_cancels_the_work_and_the_timers(clock):
         r.send_nowait("done")
         await anyio.sleep(99)
     assert (cancelled_at, records(journal)[-1]["kind"]) == ([1], "aborted")
+
+
+async def test_callbacks_see_the_data_and_the_new_context_from_the_first_entry_on():
+    seen = []
+    counter = Machine.builder().initial("a")
+    counter.state("a", on_enter=lambda t: seen.append((t.source, t.event, t.target, t.data, t.context)))
+    counter.on("a", "add", "a", update=lambda t: t.context + t.data)
+    async with Reactor(counter.build(), context=1) as r:
+        await r.send("add", 2)
+    assert seen == [("a", "start", "a", None, 1), ("a", "add", "a", 2, 3)]
