@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from reactor import Agent, BuildError
+from reactor_handlers._paths import is_same_file
 from reactor_handlers.cli.terminal import console, one_line
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def command(
             report = replay(*logs(), steps=True, **options)
         with contextlib.redirect_stdout(sys.stderr):  # What the user's hooks print is no part of the report.
             differences = what_if(_find_agent(agent), *logs(), session=options["session"]) if agent else None
-    if html and any(_is_same(html, file) for file in {*files, *(each.file for each in report.sessions)}):
+    if html and any(is_same_file(html, file) for file in {*files, *(each.file for each in report.sessions)}):
         raise click.UsageError("--html would overwrite a log; name another file")
     if html:
         from reactor_handlers.viewer import render
@@ -115,10 +116,6 @@ def _find_agent(spec: str) -> Agent[Any]:
     if not isinstance(found := find_object(spec), Agent):
         raise BuildError(f"{spec} is {type(found).__name__}, not an Agent")
     return found
-
-
-def _is_same(one: str, other: str) -> bool:
-    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
 
 
 @contextlib.contextmanager

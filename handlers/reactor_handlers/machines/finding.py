@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from reactor import Agent, BuildError, Machine, did_you_mean
+from reactor_handlers._paths import is_same_file
 from reactor_handlers.machines.documents import SUFFIXES
 from reactor_handlers.machines.files import load_machine
 
@@ -63,7 +64,7 @@ def is_machine_file(spec: str) -> bool:
 def refuse_to_overwrite(output: str | Path | None, *inputs: str | Path | None) -> None:
     """Raise `BuildError` if the output is a file that the command reads."""
     for path in (_split(os.fspath(each))[0] for each in inputs if each):
-        if output and os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
+        if output and is_same_file(output, path):
             raise BuildError(f"{output}: writing there would overwrite the input")
 
 

@@ -163,8 +163,9 @@ def _given(made: Struct) -> list[str]:
 def _misfits(made: Struct) -> Iterator[str]:
     """Keys that are missing, or that would have no effect, so that a test would pass for no reason."""
     if isinstance(made, Fault):
-        if needed := {"slow": "takes", "event": "text"}.get(made.do):
-            yield from [f"the fault {made.do!r} needs {needed}"] * (not getattr(made, needed))
+        needed = {"slow": "takes", "event": "text"}.get(made.do)
+        if needed and not getattr(made, needed):
+            yield f"the fault {made.do!r} needs {needed}"
         for key in _given(made):
             if key not in ("do", "at", *_FAULT_KEYS.get(made.do, ())):
                 yield f"the fault {made.do!r} has no use for {key}"
