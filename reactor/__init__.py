@@ -52,12 +52,12 @@ from reactor.journal.memory import MemoryJournal
 from reactor.journal.protocol import Journal
 from reactor.journal.store import Store
 from reactor.machine.five_rows import FIVE_ROWS, run_state_machine
-from reactor.machine.parts import Event, Row, State, Transition
 from reactor.machine.table import Machine
+from reactor.machine.types import Event, Row, State, Transition
 from reactor.runtime.driver import Work
 from reactor.runtime.hooks import Abort, Ask, Deny, Hook, Replace, after, before
 from reactor.runtime.reactor import Reactor
-from reactor.spelling import did_you_mean
+from reactor.suggestions import did_you_mean
 
 __all__ = [
     "FIVE_ROWS",

@@ -12,7 +12,7 @@ from reactor.agent.driver import AgentDriver, Approver
 from reactor.agent.hooks import POINTS
 from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.calls import paired
-from reactor.agent.pure.events import ANY_TOOL, Seed, Settings, Summary, Traits
+from reactor.agent.pure.events import ANY_TOOL, InitialContext, Settings, Summary, ToolOptions
 from reactor.agent.pure.messages import Image, Message, Reply, ToolCall
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.result import OutputT, Result
@@ -24,10 +24,10 @@ from reactor.core.limits import Limits, checked_limits
 from reactor.errors import BuildError, describe
 from reactor.journal.file import JournalLike, as_journal
 from reactor.journal.store import Store
-from reactor.machine.parts import name_of
+from reactor.machine.types import name_of
 from reactor.runtime.hooks import Hook, TransitionHooks, checked_hooks, context_parameter
 from reactor.runtime.loop import Loop
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.suggestions import checks_keywords, did_you_mean
 
 Model = Callable[[ModelRequest], Awaitable[Reply]]
 Compaction = Callable[[ModelRequest, Why], Awaitable[Summary | None]]
@@ -96,7 +96,7 @@ class Agent(Generic[OutputT]):
         self._before_tool = {name: self._hooks_at("before_tool", name) for name in self._tools}
         self._after_tool = {name: self._hooks_at("after_tool", name) for name in self._tools}
         traits = {
-            t.name: Traits(
+            t.name: ToolOptions(
                 t.timeout, t.idempotent, not t.parallel, t.run is None, bool(self._before_tool[t.name])
             )
             for t in self.tools
@@ -217,7 +217,7 @@ class Agent(Generic[OutputT]):
         agent = driver.agent
         hooks, limits = agent._transition_hooks, agent.limits
         loop = Loop(agent.machine, driver, hooks, limits, as_journal(journal), log, log_data)
-        return Session(loop, driver, id, Seed(agent._settings, _checked_history(history)))
+        return Session(loop, driver, id, InitialContext(agent._settings, _checked_history(history)))
 
     def _name_for(self, call: ToolCall) -> str:
         """The name under which the call's tool and its hooks are kept."""

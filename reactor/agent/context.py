@@ -9,7 +9,7 @@ from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult, Usage
 from reactor.core.limits import Limits
 from reactor.journal.protocol import Journal
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.driver import Work
 from reactor.runtime.hooks import Deny
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from msgspec.structs import replace
 
-from reactor.agent import intake, work
+from reactor.agent import validation, work
 from reactor.agent.around import Around
 from reactor.agent.context import Parent, RunContext
 from reactor.agent.feed import Feed
@@ -25,7 +25,7 @@ from reactor.agent.stamping import stamp
 from reactor.core import Job, Snapshot, Step, Timer
 from reactor.errors import encodable
 from reactor.machine.five_rows import IDLE, TOOL_CALL
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.driver import Driver, is_async
 from reactor.runtime.hooks import Abort, Deny, Verdict
 from reactor.runtime.mailbox import Letter
@@ -201,7 +201,7 @@ class AgentDriver(Driver[Conversation]):
         if event.name in MESSAGES:
             message = replace(event.data, text=value) if isinstance(value, str) else value
             return replace(
-                intake.as_replayed(message, UserMessage, "the new message"), source=event.data.source
+                validation.as_replayed(message, UserMessage, "the new message"), source=event.data.source
             )
         if event.name not in work.REPLIES:
             return event.data
@@ -211,7 +211,7 @@ class AgentDriver(Driver[Conversation]):
                 "only an after_model hook can turn calls into an answer, or an answer into calls"
             )
         if self.agent.output is not None and not reply.tool_calls:
-            intake.output(reply.text, self.agent.output)
+            validation.output(reply.text, self.agent.output)
         for site in self.sites.values():  # If a later hook is cut short, this is the reply that is kept.
             if isinstance(site.finished, Reply):
                 site.finished = reply

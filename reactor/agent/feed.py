@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from reactor.agent import updates as u
-from reactor.agent.pure.conversation import Conversation, Move
+from reactor.agent.pure.conversation import Conversation, TurnTransition
 from reactor.agent.pure.messages import Reply, ToolResult
 from reactor.machine.five_rows import RESPONDING
 
@@ -31,7 +31,7 @@ class _Text(Struct):
 
 class _Taken(Struct):
     before: Conversation
-    move: Move
+    move: TurnTransition
     streamed: str | None  # What readers have of the model call that the step ended, if it ended one.
 
 
@@ -47,7 +47,7 @@ class Feed:
             4
         ).hex()  # A cursor from before a restart must not be taken for one of ours.
 
-    def add_step(self, before: Conversation, move: Move, streamed: str | None) -> None:
+    def add_step(self, before: Conversation, move: TurnTransition, streamed: str | None) -> None:
         self._entries.append(_Taken(before, move, streamed))
         self._count += 1
 

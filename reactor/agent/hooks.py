@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from reactor.errors import BuildError
-from reactor.machine.parts import name_of
+from reactor.machine.types import name_of
 from reactor.runtime.hooks import Function, Hook, make_hook
 
 POINTS = ("before", "after", "before_model", "after_model", "before_tool", "after_tool", "around_turn")

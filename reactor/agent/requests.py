@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
-from reactor.agent import intake, work
+from reactor.agent import validation, work
 from reactor.agent.pure.events import Answer, Incoming, Mode, Stop
 from reactor.agent.pure.messages import Image, ToolCall, ToolResult, UserMessage
 from reactor.errors import BuildError, encodable
-from reactor.machine.parts import INTERRUPT, Event
-from reactor.spelling import did_you_mean
+from reactor.machine.types import INTERRUPT, Event
+from reactor.suggestions import did_you_mean
 
 WhenBusy = Literal["queue", "steer", "interrupt", "reject"]
 REJECTED = "a turn is running; send with when_busy='queue' to wait for it"
 
 
 def send(text: str, when_busy: WhenBusy, id: str | None, images: Iterable[Image]) -> Event:
-    return _offer(intake.user_message(text, images), _checked(when_busy), id)
+    return _offer(validation.user_message(text, images), _checked(when_busy), id)
 
 
 def notify(text: str, source: str, wake: bool, when_busy: WhenBusy, id: str | None) -> Event:
@@ -23,7 +23,7 @@ def notify(text: str, source: str, wake: bool, when_busy: WhenBusy, id: str | No
         raise BuildError("a notice needs a source, so that it is never mistaken for the user")
     if _checked(when_busy) != "steer" and not wake:
         raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
-    return _offer(intake.user_message(text, source=source), when_busy if wake else "note", id)
+    return _offer(validation.user_message(text, source=source), when_busy if wake else "note", id)
 
 
 def approve(id: str) -> Event:
@@ -39,13 +39,13 @@ def provide(waiting: Iterable[ToolCall], call_id: str, value: Any) -> tuple[Tool
     if (call := calls.get(call_id)) is None:
         raise LookupError(f"no call {call_id!r} waits for the host{did_you_mean(call_id, calls)}")
     failed = isinstance(value, Exception)
-    return call, work.call_failure(call, value) if failed else intake.result(call, value)
+    return call, work.call_failure(call, value) if failed else validation.result(call, value)
 
 
 def _offer(message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None) -> Event:
     incoming = Incoming(message, "queue" if mode == "interrupt" else mode, id)
     if id is not None:
-        incoming = intake.as_replayed(incoming, Incoming, "the message's id")
+        incoming = validation.as_replayed(incoming, Incoming, "the message's id")
     if mode == "interrupt":
         return Event(INTERRUPT, Stop(reason="a new message", then=incoming))
     return Event("message_accepted", incoming)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from reactor.agent import intake
-from reactor.agent.pure.conversation import Conversation, Ending, Outcome
+from reactor.agent import validation
+from reactor.agent.pure.conversation import Conversation, Outcome, TurnResult
 from reactor.agent.pure.messages import Message, Usage
 from reactor.errors import TurnError
 
@@ -54,14 +54,14 @@ class Result(Generic[OutputT]):
 
 
 def result_of(
-    c: Conversation, ending: Ending, output_type: Any = None, cause: BaseException | None = None
+    c: Conversation, ending: TurnResult, output_type: Any = None, cause: BaseException | None = None
 ) -> Result[Any]:
     messages = c.messages.upto(ending.stop)
     new = messages.view(ending.first)
     text = next((message.text for message in reversed(new) if message.role == "assistant"), "")
     output = None
     if ending.outcome == "done":
-        output = text if output_type is None else intake.output(text, output_type)
+        output = text if output_type is None else validation.output(text, output_type)
     return Result(
         ending.outcome, text, ending.steps, ending.usage, messages, new, ending.error, output, cause
     )

@@ -8,7 +8,7 @@ from typing import Any, Generic
 from reactor.agent import requests, work
 from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
-from reactor.agent.pure.events import Approval, Incoming, Seed
+from reactor.agent.pure.events import Approval, Incoming, InitialContext
 from reactor.agent.pure.inbox import is_repeat
 from reactor.agent.pure.messages import Image, Message, ToolCall, Usage, UserMessage
 from reactor.agent.pure.planning import COMPACTING
@@ -19,11 +19,11 @@ from reactor.agent.turn import Turn, interrupt_event
 from reactor.agent.updates import Update
 from reactor.errors import BuildError, Busy, EventDeclined, TurnError
 from reactor.machine.five_rows import IDLE
-from reactor.machine.parts import INTERRUPT, Event
+from reactor.machine.types import INTERRUPT, Event
 from reactor.runtime.loop import Loop
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.reactor import Block
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.suggestions import checks_keywords, did_you_mean
 
 
 class Session(Block[Conversation], Generic[OutputT]):
@@ -34,7 +34,9 @@ class Session(Block[Conversation], Generic[OutputT]):
     next open, and without one it is `interrupted`.
     """
 
-    def __init__(self, loop: Loop[Conversation], driver: AgentDriver, id: str | None, seed: Seed) -> None:
+    def __init__(
+        self, loop: Loop[Conversation], driver: AgentDriver, id: str | None, seed: InitialContext
+    ) -> None:
         super().__init__(loop, id, seed)
         self._driver = driver
         self._turns: dict[int, Turn[OutputT]] = {}

@@ -11,7 +11,7 @@ from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Reply, ToolResult, Usage
 from reactor.errors import encodable
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.driver import Work
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task

@@ -10,7 +10,7 @@ from reactor.agent.pure.endings import OUTCOMES
 from reactor.agent.pure.events import Stop
 from reactor.agent.pure.messages import Reply, ToolResult, Usage
 from reactor.agent.work import REPLIES
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 
 
 class Made(Protocol):

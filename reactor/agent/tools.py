@@ -16,14 +16,14 @@ import msgspec
 
 from reactor.agent.context import RunContext
 from reactor.agent.schema import read_docstring, schema_of
+from reactor.core.codec import encode, to_model
 from reactor.core.limits import is_amount
 from reactor.errors import BuildError, ToolError, describe
-from reactor.journal.codec import encode, to_model
-from reactor.machine.parts import name_of
+from reactor.machine.types import name_of
 from reactor.runtime.driver import is_async
 from reactor.runtime.hooks import context_parameter
 from reactor.runtime.verdicts import maybe_await
-from reactor.spelling import checks_keywords
+from reactor.suggestions import checks_keywords
 
 Function = Callable[..., Any]
 

@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator
 from typing import Generic
 
 from reactor.agent.driver import AgentDriver
-from reactor.agent.pure.conversation import Ending
+from reactor.agent.pure.conversation import TurnResult
 from reactor.agent.pure.events import Stop
 from reactor.agent.result import OutputT, Result, result_of
 from reactor.agent.updates import Reset, TurnEnded, Update
 from reactor.errors import encodable
-from reactor.machine.parts import INTERRUPT, Event
+from reactor.machine.types import INTERRUPT, Event
 
 
 class Turn(Generic[OutputT]):
@@ -61,7 +61,7 @@ class Turn(Generic[OutputT]):
                 if over or (isinstance(update, TurnEnded) and update.turn == self.id):
                     return
 
-    def _ending(self) -> Ending | None:
+    def _ending(self) -> TurnResult | None:
         return self._driver.loop.snapshot.context.endings.find(self.id)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import anyio
 from msgspec.structs import replace
 
-from reactor.agent import intake
+from reactor.agent import validation
 from reactor.agent.context import ModelRequest, RunContext, Site
 from reactor.agent.pure.calls import CUT_OFF, result_for
 from reactor.agent.pure.conversation import Call
@@ -14,7 +14,7 @@ from reactor.agent.pure.events import Answer, Approval, Denial, Stop, Summary
 from reactor.agent.pure.messages import Reply, ToolCall, ToolResult
 from reactor.core import Job
 from reactor.errors import DataError, ModelError, describe, encodable
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.driver import is_async
 from reactor.runtime.hooks import Abort, Ask, Deny, Verdict
 from reactor.runtime.tasks import is_failure
@@ -43,7 +43,7 @@ async def think(agent: "Agent[Any]", site: Site) -> Event:
             if verdict:
                 return Event("aborted", Stop(reason=reason_of(verdict)))
         try:
-            reply = intake.reply(await maybe_await(agent.model(request)))
+            reply = validation.reply(await maybe_await(agent.model(request)))
             break
         except ModelError as error:
             if overflowed or not (error.overflow and agent.compaction):
@@ -72,7 +72,7 @@ async def think(agent: "Agent[Any]", site: Site) -> Event:
         return Event("denied", Denial(name, reason_of(verdict), reply))
     if agent.output is not None and not reply.tool_calls:
         try:
-            intake.output(reply.text, agent.output)
+            validation.output(reply.text, agent.output)
         except DataError as error:
             why = f"Your answer does not fit the required JSON schema: {error}. Answer again, with JSON only."
             return Event("denied", Denial(name, why, reply))
@@ -98,7 +98,7 @@ def _new_request(_: ModelRequest, value: Any) -> ModelRequest:
 
 def new_reply(old: Reply, value: Any) -> Reply:
     """A hook's replacement for a reply: another, or just its text. The step cost what it cost."""
-    new = intake.reply(replace(old, text=value) if isinstance(value, str) else value, "the new reply")
+    new = validation.reply(replace(old, text=value) if isinstance(value, str) else value, "the new reply")
     return new if new.usage else replace(new, usage=old.usage)
 
 
@@ -140,7 +140,7 @@ async def summarise(agent: "Agent[Any]", site: Site, why: Why) -> Summary | None
     assert agent.compaction
     request = _request(agent, site).replace(stream=lambda _: site.stream(""), retract=lambda: None)
     summary = await agent.compaction(request, why)
-    return None if summary is None else intake.as_replayed(summary, Summary, "the compaction's result")
+    return None if summary is None else validation.as_replayed(summary, Summary, "the compaction's result")
 
 
 async def respond(agent: "Agent[Any]", site: Site) -> Event:
@@ -161,10 +161,14 @@ async def check_call(agent: "Agent[Any]", site: Site, state: Call) -> Event:
         tool.validate(call.arguments)
     if (hooks := agent._before_tool.get(tool.name)) and not state.cleared:
         # A hook gets a copy: changing it in place must not change what the journal has already said.
-        call = intake.changed_call(call, call.arguments)
+        call = validation.changed_call(call, call.arguments)
         try:
             call, verdict = await decide(
-                hooks, (call,), intake.changed_call, agent.limits.hook_timeout, ctx=RunContext(site, call.id)
+                hooks,
+                (call,),
+                validation.changed_call,
+                agent.limits.hook_timeout,
+                ctx=RunContext(site, call.id),
             )
         except HookFailure as failure:
             return Event("tool_result", result_for(call, "denied", encodable(str(failure))))
@@ -191,7 +195,7 @@ async def run_call(agent: "Agent[Any]", site: Site, call: ToolCall) -> Event | N
             tool.validate(call.arguments)
         return None
     try:
-        result = intake.result(call, await tool.run(call.arguments, RunContext(site, call.id)))
+        result = validation.result(call, await tool.run(call.arguments, RunContext(site, call.id)))
     except BaseException as error:
         if not is_failure(error):
             raise
@@ -209,7 +213,7 @@ async def review_result(agent: "Agent[Any]", site: Site, call: ToolCall, result:
         return Event("tool_result", result)
 
     def changed(old: ToolResult, value: Any) -> ToolResult:
-        new = intake.result(call, value)
+        new = validation.result(call, value)
         return new if isinstance(value, ToolResult) else replace(new, status=old.status)
 
     # One at a time, so that what is held for an interrupt is always what the hooks so far have allowed.

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from reactor.errors import BuildError
-from reactor.spelling import checks_keywords
+from reactor.suggestions import checks_keywords
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)

@@ -5,8 +5,8 @@ from typing import Any, Generic, Literal
 
 from msgspec import Struct
 
-from reactor.machine.parts import C, Event, Route, Transition
 from reactor.machine.table import Machine
+from reactor.machine.types import C, Event, Route, Transition
 
 
 class Job(Struct, frozen=True):

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from reactor.core.snapshot import NO_PLAN, Job, Kind, Plan, PlannedMachine, Snapshot, Step, Timer
 from reactor.errors import EventDeclined
-from reactor.machine.parts import TIMEOUT, C, Event, Route, Row, State, Transition
 from reactor.machine.table import Machine
+from reactor.machine.types import TIMEOUT, C, Event, Route, Row, State, Transition
 
 START = "start"
 

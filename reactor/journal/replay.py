@@ -8,13 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from reactor.core import PlannedMachine, Snapshot, Step, begin, halt, skip, step
+from reactor.core.codec import decode, type_named
 from reactor.core.snapshot import NO_PLAN
 from reactor.core.stepping import advance
 from reactor.errors import DataError, JournalError, describe
-from reactor.journal.codec import decode, type_named
 from reactor.journal.records import VERSION, Header, Record
-from reactor.machine.parts import C, Event
 from reactor.machine.table import Machine
+from reactor.machine.types import C, Event
 
 _read_record = msgspec.json.Decoder(Record).decode
 

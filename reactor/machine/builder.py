@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, Self
 
 from reactor.errors import ReactorWarning
-from reactor.machine.parts import C, Event, Row, State, Transition
 from reactor.machine.table import Machine
-from reactor.spelling import checks_keywords
+from reactor.machine.types import C, Event, Row, State, Transition
+from reactor.suggestions import checks_keywords
 
 
 class Builder(Generic[C]):

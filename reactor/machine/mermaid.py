@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from reactor.machine.parts import Row, name_of
 from reactor.machine.table import Machine
+from reactor.machine.types import Row, name_of
 
 
 def to_mermaid(machine: Machine[Any], path: Sequence[Row] | None = None) -> str:

@@ -6,9 +6,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, overload
 
 from reactor.errors import BuildError, EventDeclined
-from reactor.machine.mistakes import find_mistakes, lineage
-from reactor.machine.parts import C, Event, Route, Row, State, Transition
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.machine.types import C, Event, Route, Row, State, Transition
+from reactor.machine.validation import find_mistakes, lineage
+from reactor.suggestions import checks_keywords, did_you_mean
 
 if TYPE_CHECKING:
     from reactor.machine.builder import Builder

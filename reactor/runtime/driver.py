@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from reactor.core import Job, Snapshot, Step, Timer
 from reactor.errors import describe, encodable
 from reactor.journal.protocol import Journal
-from reactor.machine.parts import ABORTED, DENIED, FAILED, INTERRUPT, TIMEOUT, C, Event, name_of
+from reactor.machine.types import ABORTED, DENIED, FAILED, INTERRUPT, TIMEOUT, C, Event, name_of
 from reactor.runtime.hooks import Abort, Verdict
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task

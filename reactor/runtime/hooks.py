@@ -9,9 +9,9 @@ from typing import Any, TypeVar, overload
 
 from reactor.core.limits import is_amount
 from reactor.errors import BuildError
-from reactor.machine.parts import Route, Transition, name_of
 from reactor.machine.table import Machine
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.machine.types import Route, Transition, name_of
+from reactor.suggestions import checks_keywords, did_you_mean
 
 Names = str | Iterable[str] | None
 Function = Callable[..., Any]

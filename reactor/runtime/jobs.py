@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from reactor.core import Job, Step
 from reactor.errors import Closed
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.driver import Work
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task, is_failure, is_stopping

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from reactor.core import Step
-from reactor.journal.codec import decode, encode
+from reactor.core.codec import decode, encode
 
 # A sweep's thousands of runs would drown the host's real ones.
 simulated: ContextVar[bool] = ContextVar("reactor_simulated", default=False)

@@ -15,14 +15,14 @@ from typing import Any, ClassVar, Generic
 import anyio
 
 from reactor.core import PlannedMachine, Snapshot, Step, begin, resolve, step
+from reactor.core.codec import decode, encode
 from reactor.core.limits import Limits
 from reactor.core.stepping import foresee
 from reactor.errors import Closed, DataError, EventDeclined, JournalError, LimitExceeded
-from reactor.journal.codec import decode, encode
 from reactor.journal.protocol import Journal
 from reactor.journal.replay import Reader, Replay
-from reactor.machine.parts import C, Event
 from reactor.machine.table import Machine
+from reactor.machine.types import C, Event
 from reactor.runtime.alarm import Alarm
 from reactor.runtime.backends import current_backend
 from reactor.runtime.driver import Driver

@@ -10,7 +10,7 @@ from contextvars import Context
 from typing import Any, Literal
 
 from reactor.core import Snapshot
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.backends import Latch
 
 Origin = Literal["raised", "due", "interrupt", "result", "timeout", "user"]

@@ -15,7 +15,7 @@ import anyio
 from reactor.core import Step, halt, resolve, skip
 from reactor.core.stepping import is_stale
 from reactor.errors import Aborted, Closed, DataError, EventDeclined, EventDenied, LimitExceeded
-from reactor.machine.parts import ABORTED, DENIED, Event
+from reactor.machine.types import ABORTED, DENIED, Event
 from reactor.runtime.backends import Latch
 from reactor.runtime.hooks import Hook, TransitionHooks
 from reactor.runtime.mailbox import Letter

@@ -8,13 +8,13 @@ from typing import Any, Generic, Self
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import Aborted, BuildError, Busy, Closed, encodable
 from reactor.journal.file import JournalLike, as_journal
-from reactor.machine.parts import INTERRUPT, C, Event
 from reactor.machine.table import Machine
+from reactor.machine.types import INTERRUPT, C, Event
 from reactor.runtime.driver import Driver
 from reactor.runtime.hooks import Hook, TransitionHooks, checked_hooks
 from reactor.runtime.loop import Loop
 from reactor.runtime.mailbox import Letter
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.suggestions import checks_keywords, did_you_mean
 
 
 class Block(Generic[C]):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reactor.machine.parts import Event, Transition
+from reactor.machine.types import Event, Transition
 from reactor.runtime.driver import Driver
 from reactor.runtime.hooks import Abort, Hook
 from reactor.runtime.verdicts import HookFailure, OnWait, decide

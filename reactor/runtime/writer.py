@@ -8,8 +8,8 @@ import anyio
 from msgspec import Raw
 
 from reactor.core import PlannedMachine, Step
+from reactor.core.codec import encode, name_of_type
 from reactor.errors import JournalConflict, JournalError, describe
-from reactor.journal.codec import encode, name_of_type
 from reactor.journal.protocol import Journal
 from reactor.journal.records import NO_DATA, VERSION, Header, Record
 from reactor.machine.table import Machine

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from reactor.core import Step
+from reactor.core.codec import encode
 from reactor.errors import DataError
-from reactor.journal.codec import encode
 from reactor.machine.table import Machine
 from reactor.runtime.loop import Loop
 from reactor.runtime.writer import header_of, record_of

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.core import Snapshot
-from reactor.journal.codec import encode
+from reactor.core.codec import encode
 from reactor.worker.wire import Errand, Order
 
 WORK = ("job", "provide")

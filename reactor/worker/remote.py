@@ -13,8 +13,8 @@ from reactor.agent.turn import interrupt_event
 from reactor.errors import BuildError, Busy, Closed, JournalError
 from reactor.journal.file import FileJournal
 from reactor.journal.protocol import Journal
-from reactor.machine.parts import Event
-from reactor.spelling import checks_keywords
+from reactor.machine.types import Event
+from reactor.suggestions import checks_keywords
 from reactor.worker import wire
 from reactor.worker.follower import records_in
 

@@ -8,18 +8,18 @@ from msgspec.structs import replace
 from reactor.agent import work
 from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
-from reactor.agent.pure.events import Incoming, Seed, Stop
+from reactor.agent.pure.events import Incoming, InitialContext, Stop
 from reactor.agent.pure.inbox import is_repeat
 from reactor.agent.pure.planning import resumed_event
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.saved import load
 from reactor.agent.stamping import stamp
 from reactor.core import Snapshot, Timer, begin, resolve, skip, step
+from reactor.core.codec import decode, encode
 from reactor.core.stepping import foresee, is_stale
 from reactor.errors import Busy, Closed, DataError, JournalError
-from reactor.journal.codec import decode, encode
 from reactor.machine.five_rows import IDLE, TOOL_CALL
-from reactor.machine.parts import INTERRUPT, Event
+from reactor.machine.types import INTERRUPT, Event
 from reactor.runtime.mailbox import Letter, Mailbox, Origin
 from reactor.runtime.writer import header_of, record_of
 from reactor.worker import wire
@@ -62,7 +62,7 @@ class Run:
         self._providers: dict[str, Ticket] = {}
         self._receipts: list[tuple[int, Ticket, Receipt]] = []
         saved = load(records).snapshot if records else None
-        first = begin(TURN_TABLE, seed := Seed(self._profile.settings), now)
+        first = begin(TURN_TABLE, seed := InitialContext(self._profile.settings), now)
         self._snapshot: Snapshot[Conversation] = saved or first.snapshot
         self._orders, self._now = Orders(saved), max(now, self._snapshot.time)
         if saved is None:

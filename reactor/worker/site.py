@@ -13,7 +13,7 @@ from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Reply, ToolResult, Usage
 from reactor.core import Snapshot
 from reactor.errors import Closed, encodable
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.backends import current_backend
 from reactor.runtime.driver import Work
 from reactor.worker import wire

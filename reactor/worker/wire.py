@@ -11,11 +11,11 @@ from reactor.agent.pure.events import Settings
 from reactor.agent.pure.messages import Reply, ToolResult, Usage
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.core import Snapshot
+from reactor.core.codec import decode, encode
 from reactor.errors import Busy
-from reactor.journal.codec import decode, encode
 from reactor.journal.records import NO_DATA
 from reactor.machine.five_rows import IDLE
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
 

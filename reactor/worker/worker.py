@@ -13,10 +13,10 @@ from reactor.agent.driver import AgentDriver
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.endings import OUTCOMES
 from reactor.core import Job, Snapshot, resolve
+from reactor.core.codec import decode, encode
 from reactor.errors import BuildError, Closed, ReactorWarning
-from reactor.journal.codec import decode, encode
 from reactor.journal.store import Store
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.backends import current_backend
 from reactor.runtime.driver import Work
 from reactor.runtime.log import bound_log, log_step, log_warning

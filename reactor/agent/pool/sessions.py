@@ -21,7 +21,7 @@ from reactor.journal.store import Store
 from reactor.runtime.backends import current_backend
 from reactor.runtime.log import bound_log
 from reactor.runtime.tasks import Crew, Task, is_failure
-from reactor.spelling import did_you_mean
+from reactor.suggestions import did_you_mean
 
 if TYPE_CHECKING:
     from reactor.agent.agent import Agent

@@ -14,7 +14,7 @@ from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.inbox import WAKING
 from reactor.core import Job, Snapshot, Step, Timer
 from reactor.machine.five_rows import IDLE
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reactor.agent.pure.conversation import Call, Conversation, Move
-from reactor.agent.pure.events import Answer, Approval, Stop, Traits
-from reactor.agent.pure.ledger import Ledger
+from reactor.agent.pure.conversation import Call, Conversation, TurnTransition
+from reactor.agent.pure.events import Answer, Approval, Stop, ToolOptions
 from reactor.agent.pure.messages import Message, Reply, Status, ToolCall, ToolResult
+from reactor.agent.pure.shared_list import SharedList
 from reactor.agent.pure.turns import add_reply, spend
-from reactor.spelling import did_you_mean
+from reactor.suggestions import did_you_mean
 
 # Replay writes these words again, so changing them would change stored conversations.
 NEVER_STARTED = "This call was cancelled before it started."
@@ -32,7 +32,7 @@ def _change(c: Conversation, old: Call, **changes: Any) -> Conversation:
     return replace(c, calls=tuple([replace(old, **changes) if call is old else call for call in c.calls]))
 
 
-def _with_unique_ids(reply: Reply, messages: Ledger[Message]) -> Reply:
+def _with_unique_ids(reply: Reply, messages: SharedList[Message]) -> Reply:
     calls: dict[str, ToolCall] = {}
     for call in reply.tool_calls:
         call_id, attempt = call.id, len(calls)
@@ -59,7 +59,7 @@ def open_batch(c: Conversation, reply: Reply, denial: str | None = None) -> Conv
         else:
             batch.append(Call(call, traits))
             continue
-        batch.append(Call(call, Traits(), "refused", result=refusal))
+        batch.append(Call(call, ToolOptions(), "refused", result=refusal))
     return replace(add_reply(c, reply), calls=tuple(batch))
 
 
@@ -101,7 +101,7 @@ def close_batch(c: Conversation) -> Conversation:
     return replace(c, messages=messages, calls=())
 
 
-def salvage(c: Conversation, stop: Stop) -> Conversation:
+def apply_partial_results(c: Conversation, stop: Stop) -> Conversation:
     """Apply what the runtime knew of the calls when the turn was stopped."""
     for call_id in stop.unstarted:
         c = _change(c, find(c, call_id), phase="waiting")
@@ -124,9 +124,9 @@ def waits_for_approval(c: Conversation) -> bool:
     )
 
 
-def paired(history: Iterable[Message]) -> Ledger[Message]:
+def paired(history: Iterable[Message]) -> SharedList[Message]:
     """A host's own messages, with any unanswered call closed."""
-    messages: Ledger[Message] = Ledger()
+    messages: SharedList[Message] = SharedList()
     calls: list[ToolCall] = []
     results: list[ToolResult | None] = []
     for index, message in enumerate((*history, None)):
@@ -147,41 +147,41 @@ def paired(history: Iterable[Message]) -> Ledger[Message]:
 # Guards
 
 
-def others_pending(t: Move) -> bool:
+def others_pending(t: TurnTransition) -> bool:
     return any(call.phase != "done" and call.call.id != t.data.call_id for call in t.context.calls)
 
 
-def is_asked(t: Move) -> bool:
+def is_asked(t: TurnTransition) -> bool:
     return any(approval.id == t.data.id for approval in t.context.approvals)
 
 
 # Updates
 
 
-def open_calls(t: Move) -> Conversation:
+def open_calls(t: TurnTransition) -> Conversation:
     return open_batch(t.context, t.data)
 
 
-def deny_calls(t: Move) -> Conversation:
+def deny_calls(t: TurnTransition) -> Conversation:
     return open_batch(t.context, t.data.reply, t.data.reason)
 
 
-def start_call(t: Move) -> Conversation:
+def start_call(t: TurnTransition) -> Conversation:
     return _change(t.context, find(t.context, t.data.id), call=t.data, phase="running", since=t.time)
 
 
-def record_result(t: Move) -> Conversation:
+def record_result(t: TurnTransition) -> Conversation:
     return _finish(t.context, t.data)
 
 
-def time_out_call(t: Move) -> Conversation:
+def time_out_call(t: TurnTransition) -> Conversation:
     call = find(t.context, t.data)
     seconds = call.traits.timeout or t.context.settings.limits.tool_timeout
     text = f"This call timed out after {seconds:g} s and was cancelled. It may have taken effect."
     return _change(t.context, call, phase="refused", result=result_for(call.call, "timeout", text), asks=())
 
 
-def ask(t: Move) -> Conversation:
+def ask(t: TurnTransition) -> Conversation:
     approval: Approval = t.data
     call = find(t.context, approval.via or approval.id)
     asks = (*call.asks, (approval, t.time))
@@ -190,7 +190,7 @@ def ask(t: Move) -> Conversation:
     return _change(t.context, call, call=approval.call, phase="waiting", cleared=True, asks=asks)
 
 
-def answer(t: Move) -> Conversation:
+def answer(t: TurnTransition) -> Conversation:
     given: Answer = t.data
     call, approval = next(
         (call, approval) for call in t.context.calls for approval, _ in call.asks if approval.id == given.id

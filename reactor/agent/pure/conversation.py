@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from reactor.agent.pure.events import Answer, Approval, Mode, Settings, Traits
-from reactor.agent.pure.ledger import Ledger
+from reactor.agent.pure.events import Answer, Approval, Mode, Settings, ToolOptions
 from reactor.agent.pure.messages import Message, ToolCall, ToolResult, Usage, UserMessage
-from reactor.machine.parts import Transition
+from reactor.agent.pure.shared_list import SharedList
+from reactor.machine.types import Transition
 
 Outcome = Literal["done", "interrupted", "timeout", "max_steps", "budget", "denied", "aborted", "failed"]
 Phase = Literal["waiting", "checking", "running", "refused", "done"]
@@ -30,7 +30,7 @@ class Call(Struct, frozen=True):
     """
 
     call: ToolCall
-    traits: Traits
+    traits: ToolOptions
     phase: Phase = "waiting"
     since: float = 0.0
     cleared: bool = False
@@ -39,7 +39,7 @@ class Call(Struct, frozen=True):
     answers: tuple[Answer, ...] = ()
 
 
-class Progress(Struct, frozen=True):
+class TurnState(Struct, frozen=True):
     """The running turn. `numbers` are its own message's and those that steered it."""
 
     numbers: tuple[int, ...]
@@ -56,7 +56,7 @@ class Progress(Struct, frozen=True):
     error: str | None = None
 
 
-class Ending(Struct, frozen=True):
+class TurnResult(Struct, frozen=True):
     """A turn that is over. Its messages are `first` up to `stop`."""
 
     numbers: tuple[int, ...]
@@ -72,11 +72,11 @@ class Conversation(Struct, frozen=True):
     """What an agent's transition hooks see as `.context`: `.messages`, `.usage` and `.turn.steps`."""
 
     settings: Settings
-    messages: Ledger[Message]
-    accepted: Ledger[int]  # Message numbers, found by the sender's id.
-    endings: Ledger[Ending]  # Found by message number.
+    messages: SharedList[Message]
+    accepted: SharedList[int]  # Message numbers, found by the sender's id.
+    endings: SharedList[TurnResult]  # Found by message number.
     inbox: tuple[Accepted, ...] = ()
-    turn: Progress | None = None
+    turn: TurnState | None = None
     calls: tuple[Call, ...] = ()
     usage: Usage = Usage()
     time: float = 0.0  # Of the last transition.
@@ -91,7 +91,7 @@ class Conversation(Struct, frozen=True):
         return self.messages.view(self.summarised, (self.summary,)) if self.summary else self.messages
 
     @property
-    def running(self) -> Progress:
+    def running(self) -> TurnState:
         if self.turn is None:
             raise ValueError("no turn is running")
         return self.turn
@@ -112,4 +112,4 @@ class Conversation(Struct, frozen=True):
         return [call.call for call in self.calls if call.phase == "running" and call.traits.host]
 
 
-Move = Transition[Conversation]
+TurnTransition = Transition[Conversation]

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from reactor.agent.pure import calls, inbox
-from reactor.agent.pure.conversation import Accepted, Conversation, Ending, Move, Outcome
+from reactor.agent.pure.conversation import Accepted, Conversation, Outcome, TurnResult, TurnTransition
 from reactor.agent.pure.events import Stop
 from reactor.agent.pure.messages import Reply
 from reactor.agent.pure.turns import add_reply, change_turn, spend
@@ -23,7 +23,7 @@ OUTCOMES: dict[str, Outcome] = {
 _NO_STOP = Stop()
 
 
-def reason_of(t: Move) -> str:
+def reason_of(t: TurnTransition) -> str:
     if t.data and t.data.reason:
         return str(t.data.reason)
     limit = "token_budget" if t.event == "budget" else t.event
@@ -33,7 +33,7 @@ def reason_of(t: Move) -> str:
 
 def close_turn(c: Conversation) -> Conversation:
     turn = c.running
-    ending = Ending(
+    ending = TurnResult(
         turn.numbers, turn.outcome, turn.error, turn.first, len(c.messages), turn.steps, turn.usage
     )
     return replace(c, turn=None, endings=c.endings.add(ending, turn.numbers))
@@ -59,7 +59,7 @@ def _keep_reply(c: Conversation, state: str, stop: Stop) -> Conversation:
     return add_reply(c, reply) if reply and reply.text else spend(c, reply.usage if reply else None)
 
 
-def _stopped(t: Move) -> tuple[bool, list[Accepted]]:
+def _stopped(t: TurnTransition) -> tuple[bool, list[Accepted]]:
     """What an interrupt stops: what is under way now, and which turns that have not begun."""
     c, stop = t.context, t.data or _NO_STOP
     unbegun = [entry for entry in c.inbox if entry.mode in inbox.WAKING]
@@ -77,43 +77,43 @@ def _stopped(t: Move) -> tuple[bool, list[Accepted]]:
 # Guards
 
 
-def stops_current(t: Move) -> bool:
+def stops_current(t: TurnTransition) -> bool:
     return _stopped(t)[0]
 
 
-def stops_queued(t: Move) -> bool:
+def stops_queued(t: TurnTransition) -> bool:
     return bool(_stopped(t)[1])
 
 
-def brings_message(t: Move) -> bool:
+def brings_message(t: TurnTransition) -> bool:
     return bool(t.data and t.data.then) and not inbox.is_repeat(t.context, t.data.then)
 
 
-def of_message(t: Move) -> bool:
+def concerns_message(t: TurnTransition) -> bool:
     return bool(t.data) and t.data.instead_of in inbox.MESSAGES
 
 
 # Updates
 
 
-def end_turn(t: Move) -> Conversation:
+def end_turn(t: TurnTransition) -> Conversation:
     c, stop = t.context, t.data or _NO_STOP
     if stop.instead_of in inbox.MESSAGES:
         c = inbox.drop_next(c, OUTCOMES[t.event], reason_of(t))
     if c.turn is None:
         return c
-    c = spend(calls.salvage(_keep_reply(c, t.source, stop), stop), stop.usage)
+    c = spend(calls.apply_partial_results(_keep_reply(c, t.source, stop), stop), stop.usage)
     return change_turn(c, outcome=OUTCOMES[t.event], error=reason_of(t))
 
 
-def interrupt(t: Move) -> Conversation:
+def interrupt(t: TurnTransition) -> Conversation:
     """Turns that had not begun end too, and their messages still enter, past the same hooks."""
     current, unbegun = _stopped(t)
     c = end_turn(t) if current else t.context
     if current and c.turn:
         c = close_turn(calls.close_batch(c))
     for entry in unbegun:
-        c = inbox.end_unbegun(c, entry, "interrupted", reason_of(t))
+        c = inbox.end_queued_turn(c, entry, "interrupted", reason_of(t))
     numbers = {entry.number for entry in unbegun}
     c = replace(c, inbox=tuple(replace(e, mode="kept") if e.number in numbers else e for e in c.inbox))
     return inbox.put(c, t.data.then) if brings_message(t) else c

@@ -11,7 +11,7 @@ Mode = Literal["queue", "steer", "reject", "note", "kept"]
 ANY_TOOL = "*"  # Stands for the tools of a host that does not list them.
 
 
-class Traits(Struct, frozen=True, omit_defaults=True):
+class ToolOptions(Struct, frozen=True, omit_defaults=True):
     """What the table needs to know of a tool."""
 
     timeout: float | None = None
@@ -25,14 +25,14 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     """The agent as the table sees it. It is journalled, so changing a limit never spoils history."""
 
     limits: Limits
-    tools: dict[str, Traits] = {}
+    tools: dict[str, ToolOptions] = {}
     responds: bool = False
 
-    def traits_of(self, name: str) -> Traits | None:
+    def traits_of(self, name: str) -> ToolOptions | None:
         return self.tools.get(name) or self.tools.get(ANY_TOOL)
 
 
-class Seed(Struct, frozen=True, omit_defaults=True):
+class InitialContext(Struct, frozen=True, omit_defaults=True):
     """The initial context, as the journal's first record holds it."""
 
     settings: Settings

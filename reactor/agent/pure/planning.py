@@ -3,22 +3,22 @@
 from msgspec.structs import replace
 
 from reactor.agent.pure import calls, turns
-from reactor.agent.pure.conversation import Call, Conversation, Move
+from reactor.agent.pure.conversation import Call, Conversation, TurnTransition
 from reactor.agent.pure.endings import close_turn
-from reactor.agent.pure.events import Answer, Seed, Settings
+from reactor.agent.pure.events import Answer, InitialContext, Settings
 from reactor.agent.pure.inbox import JOINING
-from reactor.agent.pure.ledger import Ledger
+from reactor.agent.pure.shared_list import SharedList
 from reactor.core import Job, Plan, PlannedMachine, Timer
 from reactor.machine.five_rows import IDLE, RESPONDING, THINKING, TOOL_CALL
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 
 COMPACTING = "COMPACTING"
 _ASK_MODEL, _RESPOND, _COMPACT = Job("model", None, True), Job("respond"), Job("compact", None, True)
 
 
 class TurnMachine(PlannedMachine[Conversation]):
-    def seed(self, initial: Seed) -> Conversation:
-        return Conversation(initial.settings, calls.paired(initial.history), Ledger(), Ledger())
+    def seed(self, initial: InitialContext) -> Conversation:
+        return Conversation(initial.settings, calls.paired(initial.history), SharedList(), SharedList())
 
     def settle(self, state: str, context: Conversation, time: float) -> Conversation:
         c = context
@@ -108,7 +108,7 @@ def resumed_event(state: str, c: Conversation, settings: Settings) -> Event | No
     return Event("resumed", settings if changed else None) if changed or state != IDLE else None
 
 
-def resume(t: Move) -> Conversation:
+def resume(t: TurnTransition) -> Conversation:
     """Take on today's settings, and leave the downtime out of every timeout but an approval's."""
     c, downtime = t.context, t.time - t.context.time
     settings: Settings = t.data or c.settings

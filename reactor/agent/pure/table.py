@@ -10,7 +10,16 @@ Rows are tried in order, a state's own before its parent's. One with no target s
 
 from reactor.agent.pure import calls, endings, inbox, turns
 from reactor.agent.pure.conversation import Conversation
-from reactor.agent.pure.events import Answer, Approval, Denial, Incoming, Seed, Settings, Stop, Summary
+from reactor.agent.pure.events import (
+    Answer,
+    Approval,
+    Denial,
+    Incoming,
+    InitialContext,
+    Settings,
+    Stop,
+    Summary,
+)
 from reactor.agent.pure.inbox import MESSAGES
 from reactor.agent.pure.messages import Reply, ToolCall, ToolResult, UserMessage
 from reactor.agent.pure.planning import COMPACTING, TurnMachine, resume
@@ -24,7 +33,7 @@ ANSWERS = ("approved", "refused", "approval_timeout")
 
 # fmt: off
 TURN_TABLE = (
-    Builder[Conversation]("agent", Seed, TurnMachine).initial(IDLE)
+    Builder[Conversation]("agent", InitialContext, TurnMachine).initial(IDLE)
     .state(IDLE).state(BUSY).state(COMPACTING)
     .state(THINKING, parent=BUSY).state(TOOL_CALL, parent=BUSY).state(RESPONDING, parent=BUSY)
 
@@ -38,7 +47,7 @@ TURN_TABLE = (
     .on(RESPONDING, "response_sent", IDLE)
 
     # Messages are accepted at any time, and enter between turns or between steps.
-    .on(ANYWHERE, "message_accepted", guard=inbox.is_welcome, update=inbox.accept)
+    .on(ANYWHERE, "message_accepted", guard=inbox.can_accept, update=inbox.accept)
     .on((IDLE, THINKING), MESSAGES, update=inbox.take_in)
 
     # One call of a batch.
@@ -48,8 +57,8 @@ TURN_TABLE = (
     .on(TOOL_CALL, ANSWERS, guard=calls.is_asked, update=calls.answer)
 
     # A hook said no.
-    .on(THINKING, "denied", TOOL_CALL, guard=turns.of_calls, update=calls.deny_calls)
-    .on(THINKING, "denied", guard=turns.of_answer, update=turns.send_back)
+    .on(THINKING, "denied", TOOL_CALL, guard=turns.denies_tool_calls, update=calls.deny_calls)
+    .on(THINKING, "denied", guard=turns.denies_answer, update=turns.add_feedback)
     .on((IDLE, THINKING), "denied", update=inbox.deny_message)
 
     # The model failed or went quiet.
@@ -60,7 +69,7 @@ TURN_TABLE = (
     # Backstops.
     .on(THINKING, ("max_steps", "budget"), IDLE, update=endings.end_turn)
     .on(BUSY, ("turn_timeout", "aborted", "failed"), IDLE, update=endings.end_turn)
-    .on(IDLE, ("aborted", "failed"), guard=endings.of_message, update=endings.end_turn)
+    .on(IDLE, ("aborted", "failed"), guard=endings.concerns_message, update=endings.end_turn)
 
     # Interrupts: of what is under way, of turns that have not begun, or by a message when there is neither.
     .on((BUSY, COMPACTING), "interrupt", IDLE, guard=endings.stops_current, update=endings.interrupt)

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reactor.agent.pure.conversation import Conversation, Move
+from reactor.agent.pure.conversation import Conversation, TurnTransition
 from reactor.agent.pure.events import Summary
 from reactor.agent.pure.messages import Reply, Usage, UserMessage
 
@@ -46,15 +46,15 @@ def limit_reached(c: Conversation) -> str | None:
 # Guards
 
 
-def of_calls(t: Move) -> bool:
+def denies_tool_calls(t: TurnTransition) -> bool:
     return bool(t.data.event == "tool_needed")
 
 
-def of_answer(t: Move) -> bool:
+def denies_answer(t: TurnTransition) -> bool:
     return bool(t.data.event == "ready_to_respond")
 
 
-def can_retry(t: Move) -> bool:
+def can_retry(t: TurnTransition) -> bool:
     allowed = t.context.settings.limits.model_retries
     passing = t.event != "model_failed" or t.data.passing
     return passing and (allowed is None or t.context.running.retries < allowed)
@@ -63,16 +63,16 @@ def can_retry(t: Move) -> bool:
 # Updates
 
 
-def record_reply(t: Move) -> Conversation:
+def record_reply(t: TurnTransition) -> Conversation:
     return add_reply(t.context, t.data)
 
 
-def send_back(t: Move) -> Conversation:
+def add_feedback(t: TurnTransition) -> Conversation:
     c = add_reply(t.context, t.data.reply)
     return replace(c, messages=c.messages.add(UserMessage(t.data.reason, source="feedback")))
 
 
-def back_off(t: Move) -> Conversation:
+def back_off(t: TurnTransition) -> Conversation:
     c = t.context
     delay = min(c.settings.limits.retry_delay * 2 ** min(c.running.retries, 30), LONGEST_BACK_OFF)
     if t.data and t.data.retry_after is not None:
@@ -80,16 +80,16 @@ def back_off(t: Move) -> Conversation:
     return change_turn(c, asking=None, retry_at=t.time + delay)
 
 
-def ask_again(t: Move) -> Conversation:
+def ask_again(t: TurnTransition) -> Conversation:
     turn = t.context.running
     return ask_model(t.context, t.time, turn.steps, turn.retries + 1)
 
 
-def begin_compacting(t: Move) -> Conversation:
+def begin_compacting(t: TurnTransition) -> Conversation:
     return replace(t.context, serial=t.context.serial + 1, compacting_since=t.time)
 
 
-def compact(t: Move) -> Conversation:
+def compact(t: TurnTransition) -> Conversation:
     summary: Summary | None = t.data
     if summary is None:
         return t.context

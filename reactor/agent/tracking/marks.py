@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from reactor.agent import intake, work
+from reactor.agent import validation, work
 from reactor.agent.context import ModelRequest
 from reactor.agent.pure.calls import CUT_OFF, NEVER_STARTED, result_for
 from reactor.agent.pure.events import Stop
@@ -18,7 +18,7 @@ from reactor.agent.session import Session
 from reactor.agent.tracking.rendezvous import Rendezvous, Visit
 from reactor.errors import Closed, EventDeclined, ModelError, ToolError, TurnError, describe, encodable
 from reactor.machine.five_rows import RESPONDING
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.mailbox import Letter
 
 ANOTHER_STEP = "The host did not take this answer, and asked for another."
@@ -48,7 +48,7 @@ class ModelStep:
 
     def provide(self, reply: Reply) -> None:
         """Say what the model answered."""
-        self._provided = intake.reply(reply)
+        self._provided = validation.reply(reply)
 
 
 class ToolUse:
@@ -60,12 +60,12 @@ class ToolUse:
     """
 
     def __init__(self, call: ToolCall, arguments: dict[str, Any]) -> None:
-        self._call, self.arguments = call, intake.changed_call(call, arguments).arguments
-        self.result = intake.result(call, None)
+        self._call, self.arguments = call, validation.changed_call(call, arguments).arguments
+        self.result = validation.result(call, None)
 
     def provide(self, result: Any) -> None:
         """Say what the tool returned."""
-        self.result = intake.result(self._call, result)
+        self.result = validation.result(self._call, result)
 
 
 class TrackedTurn:

@@ -16,7 +16,7 @@ from reactor.agent.tools import Tool
 from reactor.core import Job, Snapshot, Step
 from reactor.core.limits import Limits
 from reactor.errors import BuildError
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.hooks import Hook, checked_hooks
 from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task

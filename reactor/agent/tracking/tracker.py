@@ -19,9 +19,9 @@ from reactor.core.limits import Limits, checked_limits
 from reactor.errors import TurnError, describe
 from reactor.journal.file import JournalLike
 from reactor.machine.five_rows import RESPONDING
-from reactor.machine.parts import INTERRUPT, Event
+from reactor.machine.types import INTERRUPT, Event
 from reactor.runtime.hooks import Hook
-from reactor.spelling import checks_keywords
+from reactor.suggestions import checks_keywords
 
 LEFT_EARLY = "the host left the turn before an answer"
 

@@ -16,7 +16,7 @@ from reactor.agent.pure.inbox import MESSAGES
 from reactor.agent.pure.messages import Reply, ToolCall, ToolResult, Usage, UserMessage
 from reactor.core import Job, Snapshot
 from reactor.machine.five_rows import IDLE, TOOL_CALL
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.testing.checking.report import Bounds
 from reactor.testing.checking.walk import Move, Node
 

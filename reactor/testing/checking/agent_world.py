@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from reactor.agent.agent import Agent
 from reactor.agent.pure.conversation import Call, Conversation
-from reactor.agent.pure.events import Seed
+from reactor.agent.pure.events import InitialContext
 from reactor.core import Snapshot, Step, begin
+from reactor.core.codec import encode
 from reactor.errors import JournalError
-from reactor.journal.codec import encode
 from reactor.journal.replay import Reader, Replay
 from reactor.machine.five_rows import IDLE, THINKING, TOOL_CALL
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 from reactor.runtime.writer import header_of
 from reactor.testing.checking.agent_moves import AgentMoves, late_result
 from reactor.testing.checking.report import Bounds
@@ -43,7 +43,7 @@ class AgentWorld:
             max_steps=limits.max_steps and min(limits.max_steps, bounds.steps),
             model_retries=limits.model_retries and min(limits.model_retries, bounds.retries),
         )
-        self.seed = Seed(replace(agent._settings, limits=self.limits))
+        self.seed = InitialContext(replace(agent._settings, limits=self.limits))
         self.machine, self._resting = agent.machine, resting
         self._moves = AgentMoves(agent, self.seed.settings, bounds)
         first = begin(self.machine, self.seed, 0.0)

@@ -11,9 +11,9 @@ from reactor.agent.tools import Tool
 from reactor.core import PlannedMachine
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import BuildError
-from reactor.machine.parts import Event, Row, name_of
 from reactor.machine.table import Machine
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.machine.types import Event, Row, name_of
+from reactor.suggestions import checks_keywords, did_you_mean
 from reactor.testing.checking.agent_world import AgentWorld
 from reactor.testing.checking.machine_world import MachineWorld, OpenGuardWorld
 from reactor.testing.checking.report import Bounds, CheckReport, Finding

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from reactor.machine.parts import Event
+from reactor.machine.types import Event
 
 
 class Edge(Struct, frozen=True, gc=False):

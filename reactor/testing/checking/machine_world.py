@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from reactor.core import Snapshot, Step, begin
+from reactor.core.codec import encode
 from reactor.core.limits import Limits
 from reactor.errors import DataError
-from reactor.journal.codec import encode
-from reactor.machine.parts import DENIED, FAILED, INTERRUPT, TIMEOUT, Callback, Event, Transition, name_of
 from reactor.machine.table import Machine
+from reactor.machine.types import DENIED, FAILED, INTERRUPT, TIMEOUT, Callback, Event, Transition, name_of
 from reactor.testing.checking.walk import Flaw, Move, Node
 
 _LOOP_DATA = {FAILED: "it broke", INTERRUPT: "interrupted", DENIED: {"event": "", "reason": "a hook said no"}}

@@ -7,8 +7,8 @@ from typing import Any, Self
 from reactor.core import Step
 from reactor.core.limits import is_amount
 from reactor.errors import BuildError
-from reactor.machine.parts import Row
-from reactor.spelling import checks_keywords
+from reactor.machine.types import Row
+from reactor.suggestions import checks_keywords
 from reactor.testing.checking.traces import held_up
 from reactor.testing.scenarios.scenario import Scenario
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reactor.agent.pure.events import Approval, Seed, Stop, Summary
+from reactor.agent.pure.events import Approval, InitialContext, Stop, Summary
 from reactor.agent.pure.inbox import MESSAGES
 from reactor.core import Snapshot, Step, begin, step
+from reactor.core.codec import encode
 from reactor.errors import ReactorError
-from reactor.journal.codec import encode
-from reactor.machine.parts import INTERRUPT
 from reactor.machine.table import Machine
+from reactor.machine.types import INTERRUPT
 from reactor.runtime.writer import header_of, record_of
 from reactor.testing.scenarios.recorded import from_journal
 from reactor.testing.scenarios.scenario import (
@@ -51,7 +51,7 @@ def length(trace: Sequence[Step[Any]]) -> int:
 
 
 def agent_scenario(
-    machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]], stuck: bool
+    machine: Machine[Any], seed: InitialContext, trace: Sequence[Step[Any]], stuck: bool
 ) -> Scenario | None:
     """The walk ignores time, so this picks times, and timeouts, under which the same events happen.
 
@@ -99,7 +99,7 @@ def _with_slow_hook(scenario: Scenario, trace: Sequence[Step[Any]]) -> Scenario 
 
 
 def _retime(
-    machine: Machine[Any], seed: Seed, trace: Sequence[Step[Any]]
+    machine: Machine[Any], seed: InitialContext, trace: Sequence[Step[Any]]
 ) -> tuple[list[bytes], dict[str, float]]:
     """The trace's journal, and how long each kind of timeout had run when it first fired."""
     taken = begin(machine, seed, 0.0)

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from reactor.agent.saved import Saved
 from reactor.core import Snapshot, Step, skip, step
 from reactor.errors import EventDeclined, describe
-from reactor.machine.parts import Event, name_of
 from reactor.machine.table import Machine
+from reactor.machine.types import Event, name_of
 from reactor.testing.checking.cycles import Edge, endless_cycles, traps
 from reactor.testing.checking.traces import length
 

@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import FieldInfo
 
+from reactor.core.codec import decode, encode
 from reactor.core.limits import Limits
 from reactor.errors import BuildError, DataError
-from reactor.journal.codec import decode, encode
-from reactor.spelling import did_you_mean
+from reactor.suggestions import did_you_mean
 from reactor.testing.scenarios.moments import Point, read_duration, read_moment, write_duration
 from reactor.testing.scenarios.scenario import (
     ON_WORK,

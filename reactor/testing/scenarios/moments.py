@@ -5,7 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
-from reactor.spelling import did_you_mean
+from reactor.suggestions import did_you_mean
 
 PHASES = ("before", "during", "end of", "after")
 KINDS = ("model", "tool", "hook", "write", "work", "callback", "respond", "approval", "cleanup")

@@ -9,9 +9,9 @@ from reactor.agent.pure.events import Denial, Incoming, Stop
 from reactor.agent.pure.messages import Message, Reply, ToolResult
 from reactor.agent.saved import Recording, Source
 from reactor.core import Job, Snapshot, Step
+from reactor.core.codec import decode
 from reactor.core.limits import Limits
 from reactor.errors import BuildError
-from reactor.journal.codec import decode
 from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.scenario import Scenario
 

@@ -16,10 +16,10 @@ from reactor.agent.pure.messages import Reply, ToolCall
 from reactor.agent.site import LiveSite
 from reactor.agent.tools import Tool
 from reactor.errors import BuildError
-from reactor.machine.parts import Transition
+from reactor.machine.types import Transition
 from reactor.runtime.hooks import Abort, Ask, Deny, Hook, before, context_parameter
 from reactor.runtime.loop import Loop
-from reactor.spelling import did_you_mean
+from reactor.suggestions import did_you_mean
 from reactor.testing.scenarios.scenario import Behaviour, Call, ModelLine, Scenario, UserLine
 from reactor.testing.scripted import ScriptedModel
 from reactor.testing.simulation import audit

@@ -10,10 +10,10 @@ from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Stop
 from reactor.agent.saved import Recording
 from reactor.core import Snapshot
+from reactor.core.codec import decode, encode
 from reactor.errors import JournalError
-from reactor.journal.codec import decode, encode
 from reactor.journal.replay import Reader, Replay
-from reactor.machine.parts import Transition
+from reactor.machine.types import Transition
 from reactor.testing.promises import broken_promises, replayable
 from reactor.testing.simulation.stage import Activity, Stage
 from reactor.testing.simulation.store import Store

@@ -11,7 +11,7 @@ import anyio
 
 from reactor.agent import hooks as agent_hooks
 from reactor.core.limits import Limits
-from reactor.machine.parts import name_of
+from reactor.machine.types import name_of
 from reactor.runtime.driver import is_async
 from reactor.runtime.hooks import Hook, after, before
 from reactor.runtime.loop import Loop

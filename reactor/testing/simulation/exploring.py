@@ -9,7 +9,7 @@ from msgspec import structs
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.errors import BuildError
-from reactor.spelling import checks_keywords
+from reactor.suggestions import checks_keywords
 from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.moments import Point, read_moment
 from reactor.testing.scenarios.scenario import ON_WORK, Fault, FaultKind, ModelLine, Scenario

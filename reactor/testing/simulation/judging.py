@@ -5,8 +5,8 @@ from typing import Any
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.errors import describe
-from reactor.machine.parts import name_of
-from reactor.spelling import did_you_mean
+from reactor.machine.types import name_of
+from reactor.suggestions import did_you_mean
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
 from reactor.testing.scenarios.scenario import EventLine, Expect, UserLine
 from reactor.testing.simulation import audit

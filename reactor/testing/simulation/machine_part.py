@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import structs
 
-from reactor.machine.parts import Callback, Event, State, Transition, name_of
 from reactor.machine.table import Machine
+from reactor.machine.types import Callback, Event, State, Transition, name_of
 from reactor.testing.scenarios.scenario import Behaviour, Scenario
 from reactor.testing.simulation import audit
 from reactor.testing.simulation.acting import USUAL, act

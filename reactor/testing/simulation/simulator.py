@@ -16,11 +16,11 @@ from reactor.agent.pure.messages import Reply
 from reactor.core.limits import Limits
 from reactor.errors import BuildError, describe
 from reactor.journal.memory import MemoryJournal
-from reactor.machine.parts import Event, name_of
 from reactor.machine.table import Machine
+from reactor.machine.types import Event, name_of
 from reactor.runtime.hooks import Hook, checked_hooks
 from reactor.runtime.log import simulated
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.suggestions import checks_keywords, did_you_mean
 from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
 from reactor.testing.simulation import judging

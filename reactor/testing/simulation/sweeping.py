@@ -6,7 +6,7 @@ from typing import Any, Self, get_args
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.errors import BuildError
-from reactor.spelling import checks_keywords, did_you_mean
+from reactor.suggestions import checks_keywords, did_you_mean
 from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.scenario import EventLine, Expect, Fault, FaultKind, Scenario, UserLine
 from reactor.testing.simulation.event_loop import apart_from_any_loop

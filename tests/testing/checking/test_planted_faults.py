@@ -76,8 +76,8 @@ def compaction_parts_a_call_from_its_result(patch):
 
 @fault("Kept", "tool_needed", 4)
 def a_result_that_a_hook_held_up_is_dropped(patch):
-    salvage = calls.salvage
-    patch(calls, "salvage", lambda c, stop: salvage(c, replace(stop, results=())))
+    apply_partial_results = calls.apply_partial_results
+    patch(calls, "apply_partial_results", lambda c, stop: apply_partial_results(c, replace(stop, results=())))
 
 
 @fault("Kept", "interrupt", 3)
@@ -113,12 +113,12 @@ def a_retried_reply_leaves_its_half_behind(patch):
 
 @fault("Bounded", "denied", 4)
 def a_denied_answer_does_not_count_as_a_step(patch):
-    return swap("update", turns.send_back, lambda t: turns.change_turn(turns.send_back(t), steps=0))
+    return swap("update", turns.add_feedback, lambda t: turns.change_turn(turns.add_feedback(t), steps=0))
 
 
 @fault("Bounded", "denied", 2)
 def a_turn_that_ends_before_it_begins_gets_no_outcome(patch):
-    patch(inbox, "end_unbegun", lambda c, *_: c)
+    patch(inbox, "end_queued_turn", lambda c, *_: c)
 
 
 @fault("Bounded", "tool_result", 4)

@@ -45,7 +45,7 @@ class View(Sequence[T]):
         return repr(list(self))
 
 
-class Ledger(View[T]):
+class SharedList(View[T]):
     """A `View` that can be extended, and whose items can be found by key."""
 
     __slots__ = ("_keys",)
@@ -57,14 +57,14 @@ class Ledger(View[T]):
     def __len__(self) -> int:
         return self._stop
 
-    def add(self, item: T, keys: Iterable[Hashable] = ()) -> "Ledger[T]":
+    def add(self, item: T, keys: Iterable[Hashable] = ()) -> "SharedList[T]":
         items, known, stop = self._items, self._keys, self._stop
         if len(items) != stop:  # Another snapshot has grown from this one, so this is a branch.
             items, known = items[:stop], {key: index for key, index in known.items() if index < stop}
         items.append(item)
         for key in keys:
             known.setdefault(key, stop)
-        return Ledger(items, known, stop + 1)
+        return SharedList(items, known, stop + 1)
 
     def find(self, key: Hashable) -> T | None:
         index = self._keys.get(key, self._stop)
@@ -74,8 +74,8 @@ class Ledger(View[T]):
         """Change items in place, for every snapshot that shares them. Only a replay that only checks may."""
         self._items[start:stop] = map(stand_in, self._items[start:stop])
 
-    def upto(self, stop: int) -> "Ledger[T]":
-        return Ledger(self._items, self._keys, min(stop, self._stop))
+    def upto(self, stop: int) -> "SharedList[T]":
+        return SharedList(self._items, self._keys, min(stop, self._stop))
 
     def view(self, start: int, head: tuple[T, ...] = ()) -> View[T]:
         return View(self._items, start, self._stop, head)

@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from reactor.machine.parts import TIMEOUT, Row, State, name_of
-from reactor.spelling import did_you_mean
+from reactor.machine.types import TIMEOUT, Row, State, name_of
+from reactor.suggestions import did_you_mean
 
 
 def lineage(states: Mapping[str, State], name: str) -> tuple[str, ...]:

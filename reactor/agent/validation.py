@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from reactor.agent.pure.messages import Image, Reply, ToolCall, ToolResult, UserMessage
+from reactor.core.codec import decode, encode
 from reactor.errors import DataError
-from reactor.journal.codec import decode, encode
 
 T = TypeVar("T")
 NO_OUTPUT = "(no output)"
