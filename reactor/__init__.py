@@ -1,19 +1,19 @@
 """LLM agents as an event loop driving a table-driven state machine."""
 
-from reactor.agent.agent import Agent, Model
-from reactor.agent.context import ModelRequest, RunContext
+from reactor.agent.agent import Agent
+from reactor.agent.context import RunContext
 from reactor.agent.hooks import after_model, after_tool, around_turn, before_model, before_tool
+from reactor.agent.model import Model, ModelRequest
 from reactor.agent.pool.sessions import Sessions
 from reactor.agent.pure.conversation import Conversation, Outcome
 from reactor.agent.pure.events import Approval, Summary
 from reactor.agent.pure.messages import Image, Message, Reply, ToolCall, ToolResult, Usage, UserMessage
 from reactor.agent.result import Result
 from reactor.agent.saved import Recording, Saved, load
-from reactor.agent.session import Session
+from reactor.agent.session import Session, Turn
 from reactor.agent.tools import Tool, tool
-from reactor.agent.tracking.marks import ModelStep, ToolUse, TrackedTurn
+from reactor.agent.tracking.steps import ModelStep, ToolUse, TrackedTurn
 from reactor.agent.tracking.tracker import Tracker, track
-from reactor.agent.turn import Turn
 from reactor.agent.updates import (
     ApprovalNeeded,
     ApprovalSettled,
@@ -54,8 +54,8 @@ from reactor.journal.store import Store
 from reactor.machine.five_rows import FIVE_ROWS, run_state_machine
 from reactor.machine.table import Machine
 from reactor.machine.types import Event, Row, State, Transition
-from reactor.runtime.driver import Work
 from reactor.runtime.hooks import Abort, Ask, Deny, Hook, Replace, after, before
+from reactor.runtime.loop import Work
 from reactor.runtime.reactor import Reactor
 from reactor.suggestions import did_you_mean
 

@@ -112,12 +112,26 @@ class TurnError(ReactorError):
         return f"the turn ended {self.outcome!r}" + (f": {self.reason}" if self.reason else "")
 
 
+class HookFailure(ReactorError):
+    """A hook raised, overran its timeout, or returned something that is not a verdict. It is internal."""
+
+    def __init__(self, hook: object, cause: BaseException) -> None:
+        super().__init__(hook, cause)
+        self.hook = hook
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.hook} failed: {describe(self.cause)}"
+
+
 class ReactorWarning(UserWarning):
     """Something is suspect but usable: an unreachable state, a journal's torn last line."""
 
 
 def encodable(text: str) -> str:
     """The text with lone surrogates replaced, so that it can always be journalled."""
+    if text.isascii():
+        return text
     return text.encode("utf-8", "replace").decode()
 
 
@@ -125,6 +139,10 @@ def describe(error: BaseException) -> str:
     """An exception as one piece of text, for a record or a model."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
+    try:
+        text = str(error)
+    except Exception:  # A broken `__str__` must not hide the error that it belongs to.
+        text = "(its text could not be read)"
     if isinstance(error, ReactorError):
-        return encodable(str(error))
-    return encodable(f"{type(error).__name__}: {error}".removesuffix(": "))
+        return encodable(text)
+    return encodable(f"{type(error).__name__}: {text}".removesuffix(": "))

@@ -11,25 +11,62 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
-    """The end of an error message: the nearest known word, or else the choices."""
-    import difflib
+    """The end of an error message about a word that is not known.
 
-    by_lower_case = {str(name).lower(): str(name) for name in known}
-    if near := difflib.get_close_matches(str(word).lower(), by_lower_case, n=1):
-        return f"; did you mean {by_lower_case[near[0]]!r}?"
-    return f" (known: {', '.join(by_lower_case.values()) or 'none'})"
+    Args:
+        word: The word that was given.
+        known: The words that would have been right.
+
+    Returns:
+        A suggestion of the nearest known word or, if none is near, a list of them all.
+    """
+    known = list(known)
+    nearest = nearest_word(word, known)
+    if nearest is not None:
+        return f"; did you mean {nearest!r}?"
+    return f" (known: {', '.join(_by_lower_case(known).values()) or 'none'})"
 
 
-def checks_keywords(function: F) -> F:
-    """Make a misspelt keyword argument a `BuildError` that names the nearest right one."""
-    known = dict.fromkeys(name for name in inspect.signature(function).parameters if name != "self")
-    owner = function.__qualname__.removesuffix(".__init__")
+def nearest_word(word: object, known: Iterable[str]) -> str | None:
+    """The known word that this one may be a misspelling of, ignoring letter case."""
+    import difflib  # Only errors need it.
 
-    @functools.wraps(function)
-    def checked(*args: Any, **keywords: Any) -> Any:
+    words = _by_lower_case(known)
+    for match in difflib.get_close_matches(str(word).lower(), words, n=1):
+        return words[match]
+    return None
+
+
+def _by_lower_case(words: Iterable[str]) -> dict[str, str]:
+    return {str(word).lower(): str(word) for word in words}
+
+
+def checks_keywords(target: F) -> F:
+    """Make a misspelt keyword argument a `BuildError` that names the nearest right one.
+
+    It decorates a function, or a dataclass, whose `__init__` has no `def` of its own to decorate. An async
+    function stays one, because frameworks look at that to decide whether to await it.
+    """
+    if isinstance(target, type):
+        target.__init__ = checks_keywords(target.__init__)  # type: ignore[misc]
+        return target
+
+    known = dict.fromkeys(name for name in inspect.signature(target).parameters if name != "self")
+    owner = target.__qualname__.removesuffix(".__init__")
+
+    def check(keywords: Iterable[str]) -> None:
         for word in keywords:
             if word not in known:
                 raise BuildError(f"{owner}() has no argument {word!r}{did_you_mean(word, known)}")
-        return function(*args, **keywords)
 
-    return cast(F, checked)
+    @functools.wraps(target)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        check(keywords)
+        return target(*args, **keywords)
+
+    @functools.wraps(target)
+    async def checked_async(*args: Any, **keywords: Any) -> Any:
+        check(keywords)
+        return await target(*args, **keywords)
+
+    return cast(F, checked_async if inspect.iscoroutinefunction(target) else checked)

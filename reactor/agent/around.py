@@ -7,27 +7,46 @@ from typing import Any
 from reactor.agent.context import RunContext
 from reactor.agent.result import Result
 from reactor.runtime.hooks import Hook
+from reactor.runtime.tasks import is_error
 
 
-class Around:
-    """The hooks of one turn, each paused at its `yield`. They only observe, so an error is logged."""
+class AroundTurn:
+    """The hooks of one turn, each paused at its `yield`. They only observe, so an error is logged.
+
+    Args:
+        number: The turn's number.
+        hooks: The hooks, which are run up to their `yield` at once.
+        ctx: What they are given.
+        variables: The context variables that they run in, and may set.
+        warn: Logs a warning.
+    """
 
     def __init__(
-        self, turn: int, hooks: Sequence[Hook], ctx: RunContext, context: Context, warn: Callable[..., None]
+        self,
+        number: int,
+        hooks: Sequence[Hook],
+        ctx: RunContext,
+        variables: Context,
+        warn: Callable[..., None],
     ) -> None:
-        self.turn, self._context, self._warn = turn, context, warn
+        self.number = number
+        self._variables = variables
+        self._warn = warn
         self._paused = [(hook, hook.function(ctx)) for hook in hooks]
-        for hook, steps in self._paused:
-            self._resume(hook, steps, None)
+        for hook, generator in self._paused:
+            self._resume(hook, generator, None)
 
     def end(self, result: Result[Any] | None) -> None:
+        """Send the hooks the turn's result, the last hook first. It is None if the session has closed."""
         while self._paused:
             self._resume(*self._paused.pop(), result)
 
-    def _resume(self, hook: Hook, steps: Generator[None, Any, None], value: Result[Any] | None) -> None:
+    def _resume(self, hook: Hook, generator: Generator[None, Any, None], value: Result[Any] | None) -> None:
         try:
-            self._context.run(steps.send, value)
+            self._variables.run(generator.send, value)
         except StopIteration:
             pass
-        except Exception as error:
+        except BaseException as error:
+            if not is_error(error):
+                raise
             self._warn("reactor.hook_failed", hook=str(hook), error=error)

@@ -1,78 +1,61 @@
-"""What a model, a tool and their hooks are given."""
+"""`RunContext`: what a tool or a hook may know of its run, and how a function asks for one."""
 
-import dataclasses
+import functools
+import inspect
+import sys
+import types
+import typing
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from reactor.agent import validation
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult, Usage
 from reactor.core.limits import Limits
 from reactor.journal.protocol import Journal
 from reactor.machine.types import Event
-from reactor.runtime.driver import Work
 from reactor.runtime.hooks import Deny
-
-if TYPE_CHECKING:
-    from reactor.agent.tools import Tool
+from reactor.runtime.loop import Work
 
 T = TypeVar("T")
 
 
-def _ignore(*_: object) -> None:
-    pass
-
-
-@dataclasses.dataclass(slots=True)
-class ModelRequest:
-    """One model step.
-
-    Attributes:
-        instructions: The system prompt.
-        messages: The conversation, as a read-only view.
-        tools: The tools, each with `.name`, `.description` and `.parameters`.
-        tool_choice: `none` asks for an answer without calls, though the tools stay listed.
-        output_schema: The JSON Schema that the final answer must fit, if it is typed.
-        stream: Call it with each piece of text as it comes. An empty piece only says "still alive".
-        retract: Call it to withdraw the text streamed so far in this step.
-    """
-
-    instructions: str = ""
-    messages: Sequence[Message] = ()
-    tools: Sequence["Tool"] = ()
-    tool_choice: Literal["auto", "none"] = "auto"
-    output_schema: dict[str, Any] | None = None
-    stream: Callable[[str], None] = _ignore
-    retract: Callable[[], None] = _ignore
-
-    def replace(self, **changes: Any) -> "ModelRequest":
-        """A copy with these attributes changed."""
-        return dataclasses.replace(self, **changes)
-
-
-class Site(Protocol):
-    """Where one job runs: what it may read of its session, and tell it before the job ends."""
+class JobContext(Protocol):
+    """One job's link to its session, which may be in this process or at the far end of an engine."""
 
     @property
     def deps(self) -> Any: ...
+
     @property
     def conversation(self) -> Conversation: ...
+
     @property
     def work(self) -> Work: ...
-    def stream(self, text: str) -> None: ...
-    def retract(self) -> None: ...
-    def spend(self, usage: Usage) -> None: ...
-    def hold(self, finished: Reply | ToolResult) -> None:
-        """Keep this if the turn is stopped before the job ends."""
+
+    def stream(self, text: str) -> None:
+        """Add to the reply's text."""
+
+    def retract(self) -> None:
+        """Withdraw the text streamed so far."""
+
+    def spend(self, usage: Usage) -> None:
+        """Count tokens against this job."""
+
+    def keep(self, finished: Reply | ToolResult) -> None:
+        """Keep this if the turn is stopped before the job ends, as while its hooks run."""
 
     async def report(self, event: Event) -> None:
-        """Have an event journalled."""
+        """Have an event journalled in the middle of the job."""
 
     async def ask(self, approval: Approval) -> str | None:
         """Wait for an approval. Returns the reason if it is refused."""
 
-    async def in_thread(self, function: Callable[[], T]) -> T: ...
-    async def wait_until_alone(self) -> None: ...
+    async def run_in_thread(self, function: Callable[[], T]) -> T:
+        """Run a sync function of the user's in a thread."""
+
+    async def wait_until_alone(self) -> None:
+        """Wait until no cancelled tool call is still running."""
 
 
 class Parent(Protocol):
@@ -80,18 +63,23 @@ class Parent(Protocol):
 
     @property
     def deadline(self) -> float | None: ...
+
     def spend(self, usage: Usage) -> None: ...
 
 
 class RunContext:
-    """The run, as a tool or hook sees it. Ask for it with a parameter of this type."""
+    """The run, as a tool or hook sees it. Ask for it with a parameter of this type.
 
-    __slots__ = ("_site", "call_id")
+    Args:
+        site: The job that it belongs to. Reactor makes each `RunContext` itself.
+        call_id: The id of the tool call, or None in a model's hooks. It is the same after a crash.
+    """
 
-    def __init__(self, site: Site, call_id: str | None = None) -> None:
-        self._site = site
+    __slots__ = ("_job", "call_id")
+
+    def __init__(self, site: JobContext, call_id: str | None = None) -> None:
+        self._job = site
         self.call_id = call_id
-        """The id of the tool call, or None in a model's hooks. It is the same after a crash."""
 
     def __class_getitem__(cls, _: object) -> type["RunContext"]:
         return cls
@@ -99,70 +87,85 @@ class RunContext:
     @property
     def deps(self) -> Any:
         """What the session was opened with as `deps=`."""
-        return self._site.deps
+        return self._job.deps
 
     @property
     def session_id(self) -> str:
         """The session's id."""
-        return self._site.work.session_id
+        return self._job.work.session_id
 
     @property
     def key(self) -> str:
         """This work's name within the session. It is the same after a crash."""
-        return self._site.work.key
+        return self._job.work.key
 
     @property
     def journal(self) -> Journal | None:
         """Where a child run should journal, so that a resume reopens it. None if the session has none."""
-        return self._site.work.journal
+        return self._job.work.journal
 
     @property
     def deadline(self) -> float | None:
         """When a timeout will cancel this work, on anyio's clock."""
-        return self._site.work.deadline
+        return self._job.work.deadline
 
     @property
     def suspended(self) -> bool:
-        """Whether the session closed with this work unfinished, as opposed to ending it."""
-        return self._site.work.suspended
+        """Whether the session closed with this work unfinished, as in a deploy, rather than ending it."""
+        return self._job.work.suspended
 
     @property
     def messages(self) -> Sequence[Message]:
-        """The whole conversation so far."""
-        return self._site.conversation.messages
+        """The whole conversation so far, read-only."""
+        return self._job.conversation.messages
 
     @property
     def turn_messages(self) -> Sequence[Message]:
         """The messages of this turn so far."""
-        c = self._site.conversation
+        c = self._job.conversation
         return c.messages.view(c.turn.first if c.turn else len(c.messages))
 
     @property
     def limits(self) -> Limits:
         """The agent's limits."""
-        return self._site.conversation.settings.limits
+        return self._job.conversation.settings.limits
 
     @property
     def step(self) -> int:
         """Which model step of the turn this is, from 1."""
-        turn = self._site.conversation.turn
+        turn = self._job.conversation.turn
         return turn.steps if turn else 0
 
     @property
     def usage(self) -> Usage:
         """The tokens that the turn has used."""
-        turn = self._site.conversation.turn
+        turn = self._job.conversation.turn
         return turn.usage if turn else Usage()
 
     def spend(self, usage: Usage) -> None:
-        """Count tokens that this tool call has used. They count even if the call is then cancelled."""
+        """Count tokens that this tool call has used. They count even if the call is then cancelled.
+
+        Args:
+            usage: The tokens. A fraction, as from an estimate, is rounded up.
+
+        Raises:
+            DataError: A count is not a number.
+        """
         self._own_call("spend")
-        self._site.spend(usage)
+        self._job.spend(validation.usage(usage))
 
     async def ask(self, call: ToolCall, reason: str) -> Deny | None:
-        """From a running tool, list a child's call in the session's approvals and wait for the answer."""
+        """From a running tool, list a child's call in the session's approvals, and wait for the answer.
+
+        Args:
+            call: The child's call.
+            reason: Why it needs approval.
+
+        Returns:
+            None if it is approved, and otherwise a `Deny` with the reason.
+        """
         via = self._own_call("ask")
-        refusal = await self._site.ask(Approval(f"{via}/{call.id}", call, reason, via))
+        refusal = await self._job.ask(validation.approval(Approval(f"{via}/{call.id}", call, reason, via)))
         return None if refusal is None else Deny(refusal)
 
     def _own_call(self, action: str) -> str:
@@ -170,5 +173,49 @@ class RunContext:
             raise RuntimeError(f"only a tool call can {action}")
         return self.call_id
 
-    async def _in_thread(self, function: Callable[[], T]) -> T:
-        return await self._site.in_thread(function)
+
+def job_of(ctx: RunContext) -> JobContext:
+    """The job behind a `RunContext`, for the parts of Reactor that users' code passes it back to."""
+    return ctx._job
+
+
+def context_parameter(function: Callable[..., Any]) -> str | None:
+    """The parameter by which a function asks for its `RunContext`: one of that type, or an untyped `ctx`."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.annotation is parameter.empty:
+            if name == "ctx":
+                return name
+        elif _is_run_context(parameter.annotation, namespace_of(function)):
+            return name
+    return None
+
+
+def namespace_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The global names by which a function's string annotations are resolved."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    return getattr(function, "__globals__", {})
+
+
+def _is_run_context(annotation: Any, namespace: dict[str, Any]) -> bool:
+    """Whether an annotation is `RunContext`, also if it is optional, `Annotated` or a string."""
+    holder = types.SimpleNamespace(__annotations__={"parameter": annotation})
+    # Names that only a type checker can see, as under `if TYPE_CHECKING`. Two of them are known.
+    missing: dict[str, Any] = {}
+    known = {"RunContext": RunContext, "reactor": sys.modules["reactor"]}
+    while True:
+        try:
+            kind = typing.get_type_hints(holder, namespace, missing)["parameter"]
+        except NameError as error:
+            if not error.name or error.name in missing:
+                return False
+            missing[error.name] = known.get(error.name, Any)
+        except Exception:
+            return False
+        else:
+            break
+    choices = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
+    return any(isinstance(choice, type) and issubclass(choice, RunContext) for choice in choices)

@@ -1,13 +1,17 @@
 """The recent past of a session, for readers of `updates()`.
 
-A step is stored as it is, and turned into updates only when someone reads it. Readers keep their own place
-and the store is bounded, so a slow one costs the turn nothing: it is given a `Reset`.
+The feed is a bounded list of entries: a step, a run of streamed text, or a retraction. A step is stored as
+it is, and turned into updates only when someone reads it. Each reader keeps its own place, so a slow one
+costs the turn nothing. One that falls off the end of the list is given a `Reset`.
+
+A cursor is `OPENING-ENTRY-PARTS`: which opening of the session it is from, an entry's number, and how many
+of that entry's updates have been read.
 """
 
+import copy
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import anyio
 from msgspec import Struct
@@ -15,118 +19,116 @@ from msgspec.structs import replace
 
 from reactor.agent import updates as u
 from reactor.agent.pure.conversation import Conversation, TurnTransition
-from reactor.agent.pure.messages import Reply, ToolResult
+from reactor.agent.pure.messages import Reply, ToolResult, copies_for_host, copy_for_host
+from reactor.core import Step
 from reactor.machine.five_rows import RESPONDING
-
-if TYPE_CHECKING:
-    from reactor.agent.driver import AgentDriver
+from reactor.runtime.loop import Loop
 
 KEPT_ENTRIES = 512
+_EXPIRED = -1, 0
 
 
-class _Text(Struct):
+class _TextEntry(Struct):
     turn: int | None
     chunks: list[str]
 
 
-class _Taken(Struct):
+class _StepEntry(Struct):
     before: Conversation
-    move: TurnTransition
-    streamed: str | None  # What readers have of the model call that the step ended, if it ended one.
+    transition: TurnTransition
+    streamed: str | None  # If the step ended a model call, the text that readers had been given of it.
 
 
-_Entry = _Text | _Taken | u.Retraction
+_Entry = _TextEntry | _StepEntry | u.Retraction
 
 
 class Feed:
-    def __init__(self, driver: "AgentDriver") -> None:
-        self._driver = driver
-        self._entries: deque[_Entry] = deque(maxlen=KEPT_ENTRIES)
-        self._count = 0
-        self._opening = os.urandom(
-            4
-        ).hex()  # A cursor from before a restart must not be taken for one of ours.
+    """One session's updates. Its driver and its model's jobs add to it, and any number of tasks read it."""
 
-    def add_step(self, before: Conversation, move: TurnTransition, streamed: str | None) -> None:
-        self._entries.append(_Taken(before, move, streamed))
-        self._count += 1
+    def __init__(self, loop: Loop[Conversation]) -> None:
+        self._loop = loop
+        self._entries: deque[_Entry] = deque(maxlen=KEPT_ENTRIES)
+        self._count = 0  # Of all entries ever added.
+        self._streamed: list[str] = []  # Of the model call in flight.
+        self._opening = os.urandom(4).hex()
+
+    def add_step(self, before: Conversation, taken: Step[Conversation]) -> None:
+        assert taken.transition
+        streamed = None
+        if before.turn and before.turn.model_token in taken.cancel:
+            streamed = "".join(self._streamed)
+            self._streamed = []
+        self._add(_StepEntry(before, taken.transition, streamed))
 
     def add_text(self, text: str) -> None:
-        if self._entries and isinstance(last := self._entries[-1], _Text):
+        self._streamed.append(text)
+        last = self._entries[-1] if self._entries else None
+        if isinstance(last, _TextEntry):
             last.chunks.append(text)
         else:
-            self._entries.append(_Text(_turn_of(self._driver.loop.snapshot.context), [text]))
-            self._count += 1
-        self._driver.loop.waiters.wake_readers()
+            self._add(_TextEntry(_turn_of(self._loop.snapshot.context), [text]))
+        self._loop.waiters.wake_readers()
 
-    def add_retraction(self, text: str) -> None:
-        self._entries.append(u.Retraction(text, turn=_turn_of(self._driver.loop.snapshot.context)))
+    def retract(self) -> None:
+        """Withdraw the text of the model call in flight."""
+        self._add(u.Retraction("".join(self._streamed), turn=_turn_of(self._loop.snapshot.context)))
+        self._streamed = []
+        self._loop.waiters.wake_readers()
+
+    def _add(self, entry: _Entry) -> None:
+        self._entries.append(entry)
         self._count += 1
-        self._driver.loop.waiters.wake_readers()
 
     @property
     def cursor(self) -> str:
-        if self._entries and isinstance(last := self._entries[-1], _Text):
+        """The place after everything so far."""
+        last = self._entries[-1] if self._entries else None
+        if isinstance(last, _TextEntry):  # It may yet grow.
             return self._cursor(self._count - 1, len(last.chunks))
         return self._cursor(self._count, 0)
 
-    def _cursor(self, entry: int, part: int) -> str:
-        return f"{self._opening}-{entry}-{part}"
+    def _cursor(self, entry: int, parts: int) -> str:
+        return f"{self._opening}-{entry}-{parts}"
 
-    def reset(self) -> u.Reset:
-        snapshot = self._driver.loop.snapshot
-        c = snapshot.context
-        site = self._driver.sites.get(c.turn.asking or "") if c.turn else None
-        text = site.text if site else ""
-        return u.Reset(
-            snapshot.state,
-            tuple(c.messages),
-            text,
-            tuple(c.approvals),
-            tuple(_results(c)),
-            c.queued,
-            cursor=self.cursor,
-            turn=_turn_of(c),
-        )
-
-    def _place(self, cursor: str | None) -> tuple[int, int]:
-        """A cursor's entry and how many of its parts are read. An entry below 0 has expired."""
+    def _place_of(self, cursor: str | None) -> tuple[int, int]:
+        """A cursor's entry and parts."""
         if cursor is None:
+            # The start is only of use if the conversation was empty then.
             first = self._entries[0] if self._entries else None
-            c = first.before if isinstance(first, _Taken) else self._driver.loop.snapshot.context
-            return -bool(c.messages), 0
-        opening, *place = cursor.split("-", 2)
-        if (
-            opening != self._opening
-            or len(place) != 2
-            or not all(n.isdecimal() and len(n) < 20 for n in place)
-        ):
-            return -1, 0
-        return int(place[0]), int(place[1])
+            c = first.before if isinstance(first, _StepEntry) else self._loop.snapshot.context
+            return _EXPIRED if c.messages else (0, 0)
+        opening, *numbers = cursor.split("-", 2)
+        well_formed = len(numbers) == 2 and all(each.isdecimal() and len(each) < 20 for each in numbers)
+        if opening != self._opening or not well_formed:
+            return _EXPIRED
+        return int(numbers[0]), int(numbers[1])
 
     async def read(self, after: str | None) -> AsyncGenerator[u.Update, None]:
-        loop = self._driver.loop
-        index, done = self._place(after)
+        """The updates after a cursor, until the session closes."""
+        loop = self._loop
+        index, parts_read = self._place_of(after)
         while True:
             oldest = self._count - len(self._entries)
             if not oldest <= index <= self._count:
-                reset = self.reset()
-                index, done = self._place(reset.cursor)
+                reset = self._reset()
+                index, parts_read = self._place_of(reset.cursor)
                 yield reset
                 continue
+
             entry = self._entries[index - oldest] if index < self._count else None
-            if isinstance(entry, _Text):
-                while done < len(entry.chunks):
-                    done += 1
-                    yield u.TextDelta(
-                        entry.chunks[done - 1], cursor=self._cursor(index, done), turn=entry.turn
-                    )
+            if isinstance(entry, _TextEntry):
+                while parts_read < len(entry.chunks):
+                    parts_read += 1
+                    cursor = self._cursor(index, parts_read)
+                    yield u.TextDelta(entry.chunks[parts_read - 1], cursor=cursor, turn=entry.turn)
             elif entry is not None:
-                parts = [entry] if isinstance(entry, u.Retraction) else list(self._changes(entry))
-                for number, part in enumerate(parts[done:], done + 1):
+                parts = [entry] if isinstance(entry, u.Retraction) else list(self._updates_of(entry))
+                for number, part in enumerate(parts[parts_read:], parts_read + 1):
                     yield replace(part, cursor=self._cursor(index, number))
-            if entry is not None and (index + 1 < self._count or not isinstance(entry, _Text)):
-                index, done = index + 1, 0
+
+            may_grow = isinstance(entry, _TextEntry) and index + 1 == self._count
+            if entry is not None and not may_grow:
+                index, parts_read = index + 1, 0
                 await anyio.lowlevel.checkpoint_if_cancelled()
             elif loop.error:
                 raise loop.closed_error()
@@ -135,48 +137,80 @@ class Feed:
             else:
                 await loop.waiters.changed()
 
-    def _changes(self, taken: _Taken) -> Iterator[u.Update]:
-        old, move, streamed, new = taken.before, taken.move, taken.streamed, taken.move.context
+    def _reset(self) -> u.Reset:
+        snapshot = self._loop.snapshot
+        c = snapshot.context
+        return u.Reset(
+            state=snapshot.state,
+            messages=tuple(copies_for_host(c.messages)),
+            text="".join(self._streamed),
+            approvals=copy.deepcopy(tuple(c.approvals)),
+            results=tuple(_finished_results(c)),
+            queued=c.queued,
+            cursor=self.cursor,
+            turn=_turn_of(c),
+        )
+
+    def _updates_of(self, entry: _StepEntry) -> Iterator[u.Update]:
+        """What a step changed, found by comparing the conversations before and after it."""
+        t = entry.transition
+        old, new = entry.before, t.context
         turn = _turn_of(old) or _turn_of(new)
         added = new.messages[len(old.messages) :]
-        if streamed is not None:
-            yield from _correct(streamed, next((m.text for m in added if isinstance(m, Reply)), ""), turn)
-        elif move.source == RESPONDING and new.messages is not old.messages:
-            heard = new.messages[-1].text if len(new.messages) == len(old.messages) else ""
-            yield from _correct(old.messages[-1].text, heard, turn)
-        if move.event not in self._driver.unseen:
-            yield u.Transitioned(move.source, move.event, move.target, move.time, turn=turn)
-        if (old.inbox or new.inbox) and old.queued != new.queued:
+
+        if entry.streamed is not None:
+            kept = next((message.text for message in added if isinstance(message, Reply)), "")
+            yield from _corrections(entry.streamed, kept, turn)
+        elif t.source == RESPONDING and new.messages is not old.messages:
+            # An interrupt cut the last reply down to what was delivered, or took it out.
+            kept = new.messages[-1].text if len(new.messages) == len(old.messages) else ""
+            yield from _corrections(old.messages[-1].text, kept, turn)
+
+        if t.event not in self._loop.policy.internal_events:
+            yield u.Transitioned(t.source, t.event, t.target, t.time, turn=turn)
+        if old.queued != new.queued:
             yield u.QueueChanged(new.queued, turn=turn)
-        told = {result.call_id for result in _results(old)}
-        results = [m for m in added if isinstance(m, ToolResult)]
-        for message in added[: len(added) - len(results)]:
-            yield u.MessageAdded(message, turn=turn)
-            yield from (u.ToolCalled(call, turn=turn) for call in message.tool_calls)
-        yield from (u.ToolFinished(r, turn=turn) for r in (*_results(new), *results) if r.call_id not in told)
-        yield from (u.MessageAdded(result, turn=turn) for result in results)
-        yield from (
-            u.ApprovalSettled(each.id, turn=turn) for each in old.approvals if each not in new.approvals
-        )
-        yield from (u.ApprovalNeeded(each, turn=turn) for each in new.approvals if each not in old.approvals)
+
+        # A result is reported when its call finishes, and again as a message when its batch closes.
+        added_results = [message for message in added if isinstance(message, ToolResult)]
+        for message in added[: len(added) - len(added_results)]:
+            yield u.MessageAdded(copy_for_host(message), turn=turn)
+            for call in message.tool_calls:
+                yield u.ToolCalled(copy.deepcopy(call), turn=turn)
+        reported = {result.call_id for result in _finished_results(old)}
+        for result in (*_finished_results(new), *added_results):
+            if result.call_id not in reported:
+                yield u.ToolFinished(result, turn=turn)
+        for result in added_results:
+            yield u.MessageAdded(result, turn=turn)
+
+        for approval in old.approvals:
+            if approval not in new.approvals:
+                yield u.ApprovalSettled(approval.id, turn=turn)
+        for approval in new.approvals:
+            if approval not in old.approvals:
+                yield u.ApprovalNeeded(copy.deepcopy(approval), turn=turn)
         for ending in new.endings[len(old.endings) :]:
-            yield from (u.TurnEnded(ending.outcome, ending.error, turn=number) for number in ending.numbers)
+            for number in ending.numbers:
+                yield u.TurnEnded(ending.outcome, ending.error, turn=number)
 
 
 def _turn_of(c: Conversation) -> int | None:
     return c.turn.numbers[0] if c.turn else None
 
 
-def _results(c: Conversation) -> Sequence[ToolResult]:
+def _finished_results(c: Conversation) -> Sequence[ToolResult]:
     return [call.result for call in c.calls if call.phase == "done" and call.result]
 
 
-def _correct(shown: str, kept: str, turn: int | None) -> Iterator[u.Update]:
-    """What turns the text that readers have into the text that the conversation has."""
+def _corrections(shown: str, kept: str, turn: int | None) -> Iterator[u.Update]:
+    """The updates that turn the text that readers have into the text that the conversation has."""
     if shown.startswith(kept):
         wrong, missing = shown[len(kept) :], ""
+    elif kept.startswith(shown):
+        wrong, missing = "", kept[len(shown) :]
     else:
-        wrong, missing = ("", kept[len(shown) :]) if kept.startswith(shown) else (shown, kept)
+        wrong, missing = shown, kept
     if wrong:
         yield u.Retraction(wrong, turn=turn)
     if missing:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
+from reactor.agent.context import context_parameter
 from reactor.errors import BuildError
 from reactor.machine.types import name_of
 from reactor.runtime.hooks import Function, Hook, make_hook
@@ -13,9 +14,13 @@ Decorator = Callable[[Function], Hook]
 
 
 def _tool_hook(point: str, shown: list[str], given: tuple[Any, ...], timeout: float | None) -> Any:
-    function, names = (given[0], given[1:]) if given and callable(given[0]) else (None, given)
-    flat = [name for each in names for name in (each if isinstance(each, list | tuple | set) else [each])]
-    return make_hook(point, function, timeout, shown, tool=flat or None)
+    function = None
+    if given and callable(given[0]):
+        function, given = given[0], given[1:]
+    names: list[str] = []
+    for each in given:
+        names += each if isinstance(each, list | tuple | set) else [each]
+    return make_hook(point, function, timeout, shown, context_parameter, tool=names or None)
 
 
 @overload
@@ -23,7 +28,15 @@ def before_tool(function: Function, /, *tools: str, timeout: float | None = ...)
 @overload
 def before_tool(*tools: str, timeout: float | None = ...) -> Decorator: ...
 def before_tool(*tools: Any, timeout: float | None = None) -> Any:
-    """Decide on a `ToolCall` of these tools, or of any: None, `Replace(call)`, `Deny`, `Ask` or `Abort`."""
+    """Make a hook that decides on a tool call before it starts.
+
+    Its function is given a copy of the `ToolCall`. It returns None, `Replace` of a call or of its arguments,
+    `Deny`, `Ask` or `Abort`.
+
+    Args:
+        tools: The names of the tools that it is for. By default, all. The function may come first.
+        timeout: Seconds that the hook may take, in place of `Limits.hook_timeout`.
+    """
     return _tool_hook("before_tool", ["call"], tools, timeout)
 
 
@@ -32,7 +45,15 @@ def after_tool(function: Function, /, *tools: str, timeout: float | None = ...) 
 @overload
 def after_tool(*tools: str, timeout: float | None = ...) -> Decorator: ...
 def after_tool(*tools: Any, timeout: float | None = None) -> Any:
-    """See `(call, result)`, or just the result: None, `Replace(result)`, `Deny` to hide it, or `Abort`."""
+    """Make a hook that decides on a tool's result before the model sees it.
+
+    Its function is given `(call, result)`, or just the result. It returns None, `Replace(result)`, `Deny` to
+    hide the result, or `Abort`.
+
+    Args:
+        tools: The names of the tools that it is for. By default, all. The function may come first.
+        timeout: Seconds that the hook may take, in place of `Limits.hook_timeout`.
+    """
     return _tool_hook("after_tool", ["call", "result"], tools, timeout)
 
 
@@ -41,8 +62,13 @@ def before_model(function: Function, /, *, timeout: float | None = ...) -> Hook:
 @overload
 def before_model(*, timeout: float | None = ...) -> Decorator: ...
 def before_model(function: Function | None = None, /, *, timeout: float | None = None) -> Any:
-    """See the `ModelRequest`: None, `Replace(request)` for this call only, or `Abort`."""
-    return make_hook("before_model", function, timeout, ["request"])
+    """Make a hook that decides on each request to the model.
+
+    Args:
+        function: Given the `ModelRequest`. It returns None, `Abort`, or `Replace(request)` for this call.
+        timeout: Seconds that the hook may take, in place of `Limits.hook_timeout`.
+    """
+    return make_hook("before_model", function, timeout, ["request"], context_parameter)
 
 
 @overload
@@ -50,8 +76,14 @@ def after_model(function: Function, /, *, timeout: float | None = ...) -> Hook: 
 @overload
 def after_model(*, timeout: float | None = ...) -> Decorator: ...
 def after_model(function: Function | None = None, /, *, timeout: float | None = None) -> Any:
-    """See `(request, reply)`, or just the reply: None, `Replace(reply)`, `Deny` with feedback, or `Abort`."""
-    return make_hook("after_model", function, timeout, ["request", "reply"])
+    """Make a hook that decides on each reply from the model.
+
+    Args:
+        function: Given `(request, reply)`, or just the reply. It returns None, `Replace(reply)`, `Abort`, or
+            `Deny`, whose reason goes back to the model.
+        timeout: Seconds that the hook may take, in place of `Limits.hook_timeout`.
+    """
+    return make_hook("after_model", function, timeout, ["request", "reply"], context_parameter)
 
 
 def around_turn(function: Function, /) -> Hook:
@@ -60,6 +92,9 @@ def around_turn(function: Function, /) -> Hook:
     It starts when the turn begins or is resumed, in the sender's context variables, and those that it sets
     are seen by the turn's model, tools and their hooks. It is sent the `Result`, or None if the session
     closes first. An error is logged, and the run goes on.
+
+    Args:
+        function: The generator function.
     """
     if not inspect.isgeneratorfunction(function) or len(inspect.signature(function).parameters) != 1:
         raise BuildError(f"around_turn hook {name_of(function)} must be a plain generator that takes (ctx)")

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
-from reactor.agent import validation, work
+from reactor.agent import validation
+from reactor.agent.policy import error_result
 from reactor.agent.pure.events import Answer, Incoming, Mode, Stop
 from reactor.agent.pure.messages import Image, ToolCall, ToolResult, UserMessage
 from reactor.errors import BuildError, encodable
@@ -15,7 +16,7 @@ REJECTED = "a turn is running; send with when_busy='queue' to wait for it"
 
 
 def send(text: str, when_busy: WhenBusy, id: str | None, images: Iterable[Image]) -> Event:
-    return _offer(validation.user_message(text, images), _checked(when_busy), id)
+    return _message_event(validation.user_message(text, images), _checked(when_busy), id)
 
 
 def notify(text: str, source: str, wake: bool, when_busy: WhenBusy, id: str | None) -> Event:
@@ -23,7 +24,16 @@ def notify(text: str, source: str, wake: bool, when_busy: WhenBusy, id: str | No
         raise BuildError("a notice needs a source, so that it is never mistaken for the user")
     if _checked(when_busy) != "steer" and not wake:
         raise BuildError("when_busy needs wake=True; without it a notice never starts or ends a turn")
-    return _offer(validation.user_message(text, source=source), when_busy if wake else "note", id)
+    return _message_event(validation.user_message(text, source=source), when_busy if wake else "note", id)
+
+
+def interrupt(reason: str, delivered: int | None, turn: int | None) -> Event:
+    """The interrupt of one turn or, with None, of them all."""
+    if delivered is not None:
+        if not (isinstance(delivered, int) and delivered >= 0):
+            raise ValueError(f"delivered must be a number of characters, 0 or more, got {delivered!r}")
+        delivered = int(delivered)  # A bool would be journalled as one, and not read back.
+    return Event(INTERRUPT, Stop(reason=encodable(str(reason)), delivered=delivered, turn=turn))
 
 
 def approve(id: str) -> Event:
@@ -35,14 +45,23 @@ def deny(id: str, reason: str) -> Event:
 
 
 def provide(waiting: Iterable[ToolCall], call_id: str, value: Any) -> tuple[ToolCall, ToolResult]:
+    """The waiting call with this id, and the host's value or exception as its result."""
     calls = {call.id: call for call in waiting}
-    if (call := calls.get(call_id)) is None:
+    if call_id not in calls:
         raise LookupError(f"no call {call_id!r} waits for the host{did_you_mean(call_id, calls)}")
-    failed = isinstance(value, Exception)
-    return call, work.call_failure(call, value) if failed else validation.result(call, value)
+    call = calls[call_id]
+    if isinstance(value, Exception):
+        return call, error_result(call, value)
+    return call, validation.result(call, value)
 
 
-def _offer(message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None) -> Event:
+def incoming_of(event: Event) -> Incoming | None:
+    """The message that an event brings, if it brings one."""
+    data = event.data.then if isinstance(event.data, Stop) else event.data
+    return data if isinstance(data, Incoming) else None
+
+
+def _message_event(message: UserMessage, mode: Mode | Literal["interrupt"], id: str | None) -> Event:
     incoming = Incoming(message, "queue" if mode == "interrupt" else mode, id)
     if id is not None:
         incoming = validation.as_replayed(incoming, Incoming, "the message's id")
@@ -52,6 +71,7 @@ def _offer(message: UserMessage, mode: Mode | Literal["interrupt"], id: str | No
 
 
 def _checked(when_busy: WhenBusy) -> WhenBusy:
-    if when_busy not in (policies := get_args(WhenBusy)):
-        raise BuildError(f"when_busy cannot be {when_busy!r}{did_you_mean(when_busy, policies)}")
+    choices = get_args(WhenBusy)
+    if when_busy not in choices:
+        raise BuildError(f"when_busy cannot be {when_busy!r}{did_you_mean(when_busy, choices)}")
     return when_busy

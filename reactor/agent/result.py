@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from reactor.agent import validation
 from reactor.agent.pure.conversation import Conversation, Outcome, TurnResult
-from reactor.agent.pure.messages import Message, Usage
+from reactor.agent.pure.messages import Message, Usage, copies_for_host
 from reactor.errors import TurnError
 
 if TYPE_CHECKING:  # A default spares users an annotation, but Python has them only from 3.13.
@@ -19,7 +19,7 @@ else:
 
 @dataclasses.dataclass(frozen=True)
 class Result(Generic[OutputT]):
-    """A finished turn. Backstops are outcomes, not exceptions.
+    """A finished turn. Reaching a limit is an outcome, not an exception.
 
     Attributes:
         outcome: `done`, `interrupted`, `timeout`, `max_steps`, `budget`, `denied`, `aborted` or `failed`.
@@ -56,12 +56,14 @@ class Result(Generic[OutputT]):
 def result_of(
     c: Conversation, ending: TurnResult, output_type: Any = None, cause: BaseException | None = None
 ) -> Result[Any]:
+    """The result of one of a conversation's finished turns. `cause` is the exception that failed it."""
     messages = c.messages.upto(ending.stop)
     new = messages.view(ending.first)
     text = next((message.text for message in reversed(new) if message.role == "assistant"), "")
     output = None
     if ending.outcome == "done":
         output = text if output_type is None else validation.output(text, output_type)
+    messages_copy, new_copy = copies_for_host(messages), copies_for_host(new)
     return Result(
-        ending.outcome, text, ending.steps, ending.usage, messages, new, ending.error, output, cause
+        ending.outcome, text, ending.steps, ending.usage, messages_copy, new_copy, ending.error, output, cause
     )

@@ -1,5 +1,6 @@
 """Reads a journal without becoming its writer."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +8,8 @@ from typing import Any
 
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Approval
-from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult, UserMessage
+from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult, UserMessage, copies_for_host
+from reactor.agent.pure.shared_list import overwrite
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.result import Result, result_of
 from reactor.core import Snapshot, Step
@@ -39,7 +41,7 @@ class Saved:
     @property
     def messages(self) -> Sequence[Message]:
         """An agent's whole conversation."""
-        return self.context.messages if isinstance(self.context, Conversation) else ()
+        return copies_for_host(self.context.messages) if isinstance(self.context, Conversation) else ()
 
     @property
     def results(self) -> list[Result[str]]:
@@ -50,12 +52,12 @@ class Saved:
     @property
     def approvals(self) -> list[Approval]:
         """An agent's calls that wait for a yes or no."""
-        return self.context.approvals if isinstance(self.context, Conversation) else []
+        return copy.deepcopy(self.context.approvals) if isinstance(self.context, Conversation) else []
 
     @property
     def host_calls(self) -> list[ToolCall]:
         """An agent's calls of tools with no body, which wait for `provide`."""
-        return self.context.host_calls if isinstance(self.context, Conversation) else []
+        return copy.deepcopy(self.context.host_calls) if isinstance(self.context, Conversation) else []
 
 
 class Recording:
@@ -89,7 +91,7 @@ class Recording:
     def forget(self, step: Step[Any]) -> None:
         """Blank the messages before a step's last one, so that a long journal is checked in little memory."""
         if isinstance(c := step.snapshot.context, Conversation) and len(c.messages) - 1 > self._forgotten:
-            c.messages.overwrite(self._forgotten, len(c.messages) - 1, lambda message: _BLANK[message.role])
+            overwrite(c.messages, self._forgotten, len(c.messages) - 1, lambda message: _BLANK[message.role])
             self._forgotten = len(c.messages) - 1
 
     def __iter__(self) -> Iterator[tuple[Record, Step[Any] | None]]:
@@ -107,10 +109,12 @@ def load(journal: Source, machine: Machine[Any] | None = None) -> Saved:
         JournalError: Naming the line that is damaged, or that the table no longer gives.
     """
     recording = Recording(journal, machine)
-    if recording._replay:
-        snapshot = recording._replay.last()
-        return Saved(recording.header.session, snapshot.state, snapshot.seq, snapshot)
+    snapshot = recording.first.snapshot if recording.first else None
     state, seq = recording.header.state, 0
-    for record, _ in recording:
+    for record, step in recording:
         state, seq = record.target, record.seq
-    return Saved(recording.header.session, state, seq, None)
+        if step:
+            snapshot = step.snapshot
+    if snapshot:
+        state = snapshot.state
+    return Saved(recording.header.session, state, seq, snapshot)

@@ -1,37 +1,110 @@
-"""`Session`: one conversation with an agent, live."""
+"""`Session` and `Turn`: one live conversation with an agent, as the host holds it."""
 
+import contextlib
 import contextvars
 import copy
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Generic
 
-from reactor.agent import requests, work
+from reactor.agent import requests, validation
 from reactor.agent.driver import AgentDriver
-from reactor.agent.pure.conversation import Conversation
-from reactor.agent.pure.events import Approval, Incoming, InitialContext
+from reactor.agent.pure.conversation import Conversation, TurnResult
+from reactor.agent.pure.events import Approval, InitialContext
 from reactor.agent.pure.inbox import is_repeat
-from reactor.agent.pure.messages import Image, Message, ToolCall, Usage, UserMessage
-from reactor.agent.pure.planning import COMPACTING
+from reactor.agent.pure.messages import Image, Message, ToolCall, Usage, UserMessage, copies_for_host
+from reactor.agent.pure.table import COMPACTING
 from reactor.agent.requests import WhenBusy
 from reactor.agent.result import OutputT, Result, result_of
-from reactor.agent.site import Finished, LiveSite
-from reactor.agent.turn import Turn, interrupt_event
-from reactor.agent.updates import Update
+from reactor.agent.updates import Reset, TurnEnded, Update
 from reactor.errors import BuildError, Busy, EventDeclined, TurnError
 from reactor.machine.five_rows import IDLE
 from reactor.machine.types import INTERRUPT, Event
 from reactor.runtime.loop import Loop
-from reactor.runtime.mailbox import Letter
-from reactor.runtime.reactor import Block
+from reactor.runtime.reactor import RunBase
 from reactor.suggestions import checks_keywords, did_you_mean
 
 
-class Session(Block[Conversation], Generic[OutputT]):
+class Turn(Generic[OutputT]):
+    """The turn that one message starts or joins. `Session.send` returns it.
+
+    Args:
+        driver: The session's driver. Reactor makes each `Turn` itself.
+        id: The message's number in its session, from 1.
+        cursor: Where in the session's updates the message was sent, if that is known.
+        joins: Whether the message may join another's turn, whose updates are then its own too.
+    """
+
+    __slots__ = ("_cursor", "_driver", "_joins", "id")
+
+    def __init__(self, driver: AgentDriver, id: int, cursor: str | None, joins: bool) -> None:
+        self._driver = driver
+        self.id = id
+        self._cursor = cursor
+        self._joins = joins
+
+    def __repr__(self) -> str:
+        ending = self._ending()
+        return f"<Turn {self.id}: {ending.outcome if ending else 'not over'}>"
+
+    @property
+    def done(self) -> bool:
+        """Whether the turn is over, with any outcome."""
+        return self._ending() is not None
+
+    async def result(self) -> Result[OutputT]:
+        """Wait for the turn's end. Cancelling this wait does not stop the turn.
+
+        Raises:
+            Closed: The session closed first. With a journal, the turn goes on at the next open.
+        """
+        driver = self._driver
+        await driver.loop.until(self._ending)
+        ending = self._ending()
+        assert ending
+        cause = driver.failure_causes.get(self.id)
+        return result_of(driver.conversation, ending, driver.spec.agent.output, cause)
+
+    def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
+        """End this turn only; queued turns go on. A plain call, from any thread.
+
+        Args:
+            reason: Becomes the result's `error`.
+            delivered: Keep only this many characters of the reply: what the listener heard.
+        """
+        self._driver.loop.interrupt(requests.interrupt(reason, delivered, self.id))
+
+    async def updates(self) -> AsyncGenerator[Update, None]:
+        """This turn's updates, from when its message was sent to its `TurnEnded`."""
+        # With no cursor of its own it starts from an expired one, and so from a `Reset`.
+        async with contextlib.aclosing(self._driver.feed.read(self._cursor or "")) as updates:
+            async for update in updates:
+                if isinstance(update, Reset):
+                    ending = self._ending()
+                    yield update
+                    if ending:  # Its `TurnEnded` was among the updates that the reset stands for.
+                        yield TurnEnded(ending.outcome, ending.error, cursor=update.cursor, turn=self.id)
+                        return
+                elif self._joins or update.turn == self.id:
+                    yield update
+                    if isinstance(update, TurnEnded) and update.turn == self.id:
+                        return
+
+    def _ending(self) -> TurnResult | None:
+        return self._driver.conversation.endings.find(self.id)
+
+
+class Session(RunBase[Conversation], Generic[OutputT]):
     """Made by `agent.session()`, and open for the length of an `async with` block.
 
     A block that ends normally waits until the session is idle, or waits only for an approval or the host.
     One that ends by an error or cancellation stops work at once: with a journal the turn goes on at the
     next open, and without one it is `interrupted`.
+
+    Args:
+        loop: The session's loop. Reactor makes each `Session` itself.
+        driver: The driver that owns that loop.
+        id: The session's name. By default a random one.
+        seed: The settings and history that a new conversation starts from.
     """
 
     def __init__(
@@ -40,18 +113,20 @@ class Session(Block[Conversation], Generic[OutputT]):
         super().__init__(loop, id, seed)
         self._driver = driver
         self._turns: dict[int, Turn[OutputT]] = {}
-        self._arriving = 0
 
     @property
     def _conversation(self) -> Conversation:
-        if not hasattr(self._loop, "snapshot"):
-            raise self._loop.closed_error()
-        return self._loop.snapshot.context
+        self._check_has_opened()
+        return self._driver.conversation
+
+    def _check_has_opened(self) -> None:
+        if not self._driver.loop.has_opened:
+            raise self._driver.loop.closed_error()
 
     @property
     def messages(self) -> Sequence[Message]:
-        """The whole conversation as it stands now, read-only."""
-        return self._conversation.messages
+        """The whole conversation as it stands now. Changing these messages does not change it."""
+        return copies_for_host(self._conversation.messages)
 
     @property
     def usage(self) -> Usage:
@@ -71,13 +146,13 @@ class Session(Block[Conversation], Generic[OutputT]):
 
     @property
     def approvals(self) -> list[Approval]:
-        """The calls that wait for `approve` or `deny`."""
-        return copy.deepcopy(self._conversation.approvals)  # What runs must be what was journalled.
+        """Copies of the calls that wait for `approve` or `deny`."""
+        return copy.deepcopy(self._conversation.approvals)
 
     @property
     def host_calls(self) -> list[ToolCall]:
-        """The calls of tools with no body, which wait for `provide`."""
-        return self._conversation.host_calls
+        """Copies of the calls of the host's own tools, which wait for `provide`."""
+        return copy.deepcopy(self._conversation.host_calls)
 
     @property
     def cursor(self) -> str:
@@ -96,6 +171,9 @@ class Session(Block[Conversation], Generic[OutputT]):
                 to that turn before the next model step, `interrupt` ends that turn, `reject` raises `Busy`.
             id: Sending the same id again, even after a restart, only returns the first one's turn.
             images: Pictures that go with the text.
+
+        Returns:
+            The turn that the message starts or joins.
         """
         return await self._accept(requests.send(text, when_busy, id, images))
 
@@ -109,9 +187,17 @@ class Session(Block[Conversation], Generic[OutputT]):
         when_busy: WhenBusy = "steer",
         id: str | None = None,
     ) -> Turn[OutputT] | None:
-        """Bring in outside news, which the model sees at its next step, marked with its source.
+        """Send a notification from outside the conversation, which the model sees at its next step.
 
-        With `wake` it is sent as a message is, under `when_busy`, and its turn is returned.
+        Args:
+            text: The notification.
+            source: Where it is from. The model is told, so that it is not mistaken for the user.
+            wake: Send it as a message is sent, so that it starts a turn if none is running.
+            when_busy: With `wake`, as for `send`.
+            id: Sending the same id again, even after a restart, adds nothing.
+
+        Returns:
+            With `wake`, the turn that it starts or joins. Otherwise None.
         """
         turn = await self._accept(requests.notify(text, source, wake, when_busy, id))
         return turn if wake else None
@@ -123,50 +209,68 @@ class Session(Block[Conversation], Generic[OutputT]):
             reason: Becomes the results' `error`.
             delivered: Keep only this many characters of the reply: what the listener heard.
         """
-        self._loop.interrupt(interrupt_event(reason, delivered, None))
+        self._driver.loop.interrupt(requests.interrupt(reason, delivered, None))
 
     async def approve(self, id: str) -> None:
-        """Let a call in `approvals` run. Raises `LookupError` if none has this id."""
+        """Let a call that waits for approval run.
+
+        Args:
+            id: The id of one of `approvals`.
+
+        Raises:
+            LookupError: No such approval is waiting.
+        """
         await self._answer(requests.approve(id))
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
-        """Give a call in `approvals` a `denied` result. Raises `LookupError` if none has this id."""
+        """Give a call that waits for approval a `denied` result.
+
+        Args:
+            id: The id of one of `approvals`.
+            reason: What the model is told.
+
+        Raises:
+            LookupError: No such approval is waiting.
+        """
         await self._answer(requests.deny(id, reason))
 
     async def provide(self, call_id: str, result: Any) -> None:
-        """Give a call in `host_calls` its result: what a tool would return, or an exception.
+        """Give a call of one of the host's own tools its result.
+
+        Args:
+            call_id: The id of one of `host_calls`.
+            result: What a tool would return, or an exception for an `error` result.
 
         Raises:
             LookupError: No such call is waiting.
         """
-        call, made = requests.provide(self.host_calls, call_id, result)
-        token, driver, loop = f"tool:{call_id}", self._driver, self._loop
-        site = driver.sites[token] = LiveSite(driver, Finished(token))
-        event = await work.review_result(driver.agent, site, call, made)
+        call, checked = requests.provide(self._conversation.host_calls, call_id, result)
         try:
-            await loop.send(Letter(Event(event.name, event.data, token), "result"))
+            await self._driver.provide(call, checked)
         except Exception:
-            if loop.closed or call in self.host_calls:
+            if self._driver.loop.closed or call in self._conversation.host_calls:
                 raise
             raise LookupError(f"call {call_id!r} no longer waits for the host") from None
 
     async def compact(self) -> bool:
-        """Have the agent's `compaction` run once no turn is. Returns whether it summarised anything.
+        """Run the agent's `compaction`, as soon as no turn is running.
+
+        Returns:
+            Whether it summarised anything.
 
         Raises:
             TurnError: It was interrupted, timed out or failed. The conversation is unchanged.
         """
-        if self._driver.agent.compaction is None:
+        driver = self._driver
+        if driver.spec.agent.compaction is None:
             raise BuildError("this agent cannot compact; give it Agent(compaction=...)")
         while True:
             await self.wait_until_idle()
-            try:
-                started = await self._loop.send(Letter(Event("compact"), "user"))
+            with contextlib.suppress(EventDeclined):  # A turn got in first.
+                started = await driver.loop.send(Event("compact"), "user")
                 break
-            except EventDeclined:  # A turn got in first.
-                continue
-        await self._loop.until(lambda: self.state != COMPACTING)
-        end = self._driver.last_compaction
+        await driver.loop.until(lambda: self.state != COMPACTING)
+        end = driver.last_compaction
         if end and end.name != "compacted":
             outcome = {"interrupt": "interrupted", "model_timeout": "timeout"}.get(end.name, end.name)
             raise TurnError(outcome, end.data.reason or None)
@@ -174,7 +278,7 @@ class Session(Block[Conversation], Generic[OutputT]):
 
     async def wait_until_idle(self) -> None:
         """Wait until no turn is running or queued."""
-        await self._loop.until(lambda: self.state == IDLE and not self._conversation.inbox)
+        await self._driver.loop.until(lambda: self.state == IDLE and not self._conversation.inbox)
 
     def updates(self, after: str | None = None) -> AsyncGenerator[Update, None]:
         """What happens in the session, until it closes.
@@ -183,17 +287,17 @@ class Session(Block[Conversation], Generic[OutputT]):
             after: The cursor of the last update seen. With none, a new conversation is given from its
                 start, and an older one as a `Reset`. So is any cursor that has expired, and `""`.
         """
-        if not hasattr(self._loop, "snapshot"):
-            raise self._loop.closed_error()
+        self._check_has_opened()
         return self._driver.feed.read(after)
 
     async def results(self) -> AsyncGenerator[Result[OutputT], None]:
         """Each finished turn, from the conversation's first, in order of ending, until the session closes."""
-        loop, count = self._loop, 0
+        loop = self._driver.loop
+        count = 0
         while True:
             c = self._conversation
             if count < len(c.endings):
-                yield result_of(c, c.endings[count], self._driver.agent.output)
+                yield result_of(c, c.endings[count], self._driver.spec.agent.output)
                 count += 1
             elif loop.error:
                 raise loop.closed_error()
@@ -203,43 +307,47 @@ class Session(Block[Conversation], Generic[OutputT]):
                 await loop.waiters.changed()
 
     async def _accept(self, event: Event) -> Turn[OutputT]:
-        loop, cuts_in = self._loop, event.name == INTERRUPT
-        incoming: Incoming = event.data.then if cuts_in else event.data
-        mode = "interrupt" if cuts_in else incoming.mode
-        letter = Letter(event, "interrupt" if cuts_in else "user")
-        if mode not in ("interrupt", "reject") and not is_repeat(self._conversation, incoming):
-            await loop.wait_for_room(self._has_room)
-        if mode != "note":
-            letter.context = contextvars.copy_context()
+        """Have a message journalled, by `message_accepted` or by the interrupt that brings it."""
+        loop = self._driver.loop
+        incoming = requests.incoming_of(event)
+        assert incoming
+        interrupts = event.name == INTERRUPT
+        # These get their answer at once, however full the queue is.
+        skips_the_line = interrupts or incoming.mode == "reject" or is_repeat(self._conversation, incoming)
+        if not skips_the_line:
+            await loop.wait_for_room()
+
+        variables = None if incoming.mode == "note" else contextvars.copy_context()
         cursor = self.cursor
-        self._arriving += 1
         try:
-            accepted = (await loop.send(letter)).context.accepted
+            snapshot = await loop.send(event, "interrupt" if interrupts else "user", context=variables)
         except EventDeclined:
-            if incoming.id is None or (number := self._conversation.accepted.find(incoming.id)) is None:
+            # No row takes a message that is sent a second time, or one that is rejected.
+            number = None if incoming.id is None else self._conversation.accepted.find(incoming.id)
+            if number is None:
                 raise Busy(requests.REJECTED) from None
             return self._turn(number)
-        finally:
-            self._arriving -= 1
-        return self._turn(len(accepted), cursor, mode == "steer")
-
-    def _has_room(self) -> bool:
-        c, limit = self._conversation, self._loop.limits.max_queued
-        if limit is None:
-            return True
-        return len(c.inbox) + self._arriving < limit or not (c.inbox or self._loop.mailbox.user)
-
-    def _turn(self, number: int, cursor: str | None = None, joins: bool = True) -> Turn[OutputT]:
-        turn = self._turns.setdefault(number, Turn(self._driver, number, cursor, joins))
-        if cursor is not None:
-            turn._cursor, turn._joins = cursor, joins
+        turn = self._turn(len(snapshot.context.accepted))
+        turn._cursor = cursor
+        turn._joins = incoming.mode == "steer"
         return turn
+
+    def _turn(self, number: int) -> Turn[OutputT]:
+        if number not in self._turns:
+            self._turns[number] = Turn(self._driver, number, None, True)
+        return self._turns[number]
 
     async def _answer(self, event: Event) -> None:
         try:
-            await self._loop.send(Letter(event, "result"))
+            await self._driver.loop.send(event, "result")
         except EventDeclined:
-            waiting = [approval.id for approval in self.approvals]
-            raise LookupError(
-                f"no approval {event.data.id!r} is waiting{did_you_mean(event.data.id, waiting)}"
-            ) from None
+            id, waiting = event.data.id, [approval.id for approval in self._conversation.approvals]
+            raise LookupError(f"no approval {id!r} is waiting{did_you_mean(id, waiting)}") from None
+
+
+def new_session(driver: AgentDriver, history: Iterable[Message] = ()) -> Session[Any]:
+    """The session on a new driver's loop. Raises `BuildError` if the history is wrong."""
+    messages = validation.history(history)
+    if driver.policy.journalled:
+        validation.check_history_nesting(messages)
+    return Session(driver.loop, driver, driver.id, InitialContext(driver.spec.settings, messages))

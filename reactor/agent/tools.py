@@ -2,9 +2,9 @@
 
 import ast
 import dataclasses
-import dis
 import functools
 import inspect
+import itertools
 import re
 import textwrap
 import typing
@@ -14,15 +14,13 @@ from typing import Annotated, Any, overload
 
 import msgspec
 
-from reactor.agent.context import RunContext
+from reactor.agent.context import RunContext, context_parameter, job_of, namespace_of
 from reactor.agent.schema import read_docstring, schema_of
+from reactor.calling import call_sync_or_async, is_async
 from reactor.core.codec import encode, to_model
 from reactor.core.limits import is_amount
 from reactor.errors import BuildError, ToolError, describe
 from reactor.machine.types import name_of
-from reactor.runtime.driver import is_async
-from reactor.runtime.hooks import context_parameter
-from reactor.runtime.verdicts import maybe_await
 from reactor.suggestions import checks_keywords
 
 Function = Callable[..., Any]
@@ -56,10 +54,10 @@ class Tool:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name):
-            raise BuildError(f"a tool's name is a non-empty string, not {self.name!r}")
+            raise BuildError(f"a tool's name must be a non-empty string, got {self.name!r}")
         if self.timeout is not None and not is_amount(self.timeout):
             raise BuildError(
-                f"tool {self.name}: timeout is a number of seconds above 0, not {self.timeout!r}"
+                f"tool {self.name}: timeout must be a number of seconds above 0, got {self.timeout!r}"
             )
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -70,16 +68,30 @@ class Tool:
 
 @overload
 def tool(function: Function, /, *, name: str | None = ..., description: str | None = ...,
-         timeout: float | None = ..., idempotent: bool = ..., parallel: bool = ...) -> Tool: ...  # fmt: skip
+         timeout: float | None = ..., idempotent: bool = ..., parallel: bool = ...,
+         host: bool | None = ...) -> Tool: ...  # fmt: skip
 @overload
 def tool(*, name: str | None = ..., description: str | None = ..., timeout: float | None = ...,
-         idempotent: bool = ..., parallel: bool = ...) -> Callable[[Function], Tool]: ...  # fmt: skip
+         idempotent: bool = ..., parallel: bool = ...,
+         host: bool | None = ...) -> Callable[[Function], Tool]: ...  # fmt: skip
 @checks_keywords
 def tool(function: Function | None = None, /, *, name: str | None = None, description: str | None = None,
-         timeout: float | None = None, idempotent: bool = False, parallel: bool = True) -> Any:  # fmt: skip
+         timeout: float | None = None, idempotent: bool = False, parallel: bool = True,
+         host: bool | None = None) -> Any:  # fmt: skip
     """Make a `Tool` of a typed function. Its schema comes from the signature and the docstring.
 
-    A sync function runs in a thread. One whose body is only a docstring or `...` is the host's to run.
+    Args:
+        function: The function. A sync one runs in a thread.
+        name: What the model calls it. By default, the function's name.
+        description: What the model is told of it. By default, the start of the docstring.
+        timeout: Seconds that a call may take, in place of `Limits.tool_timeout`.
+        idempotent: A call that a crash cut off may be started again.
+        parallel: If false, it runs alone, in call order.
+        host: Whether the host runs it and gives the result to `Session.provide`. By default that is so if
+            the function's body is only `...`, or only a docstring although it promises a result.
+
+    Raises:
+        BuildError: With every parameter that a model could not fill.
     """
     if function is None:
         return functools.partial(
@@ -89,15 +101,16 @@ def tool(function: Function | None = None, /, *, name: str | None = None, descri
             timeout=timeout,
             idempotent=idempotent,
             parallel=parallel,
+            host=host,
         )
     if not callable(function):
         hint = "; use reactor_handlers.children.as_tool" if hasattr(function, "session") else ""
-        raise BuildError(f"a tool is a function, not {function!r}{hint}")
+        raise BuildError(f"a tool must be a function, got {function!r}{hint}")
     name = name or name_of(function)
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise BuildError(f"tool {name}: providers need 1 to 64 of A-Z, a-z, 0-9, _ and -; use tool(name=...)")
     signature = inspect.signature(function)
-    context = context_parameter(signature)
+    context = context_parameter(function)
     parameters = [parameter for parameter in signature.parameters.values() if parameter.name != context]
     summary, described = read_docstring(function, [parameter.name for parameter in parameters])
     mistakes: list[str] = []
@@ -117,25 +130,27 @@ def tool(function: Function | None = None, /, *, name: str | None = None, descri
         except msgspec.ValidationError as error:
             raise ToolError(f"Bad arguments for {name}: {error}") from None
 
-    threaded = not is_async(function)
+    runs_in_thread = not is_async(function)
 
     async def run(arguments: dict[str, Any], ctx: RunContext) -> Any:
         keywords = bind(arguments)
         if context:
             keywords[context] = ctx
-        if threaded:
-            return await maybe_await(await ctx._in_thread(functools.partial(function, **keywords)))
+        if runs_in_thread:
+            return await call_sync_or_async(function, (), keywords, job_of(ctx).run_in_thread)
         return await function(**keywords)
 
-    body = None if _has_no_body(function, signature) else run
+    if host is None:
+        host = _is_stub(function, name)
+    body = None if host else run
     return Tool(name, description or summary, schema, body, timeout, idempotent, parallel, bind, function)
 
 
 def _fields(
     function: Function, parameters: list[inspect.Parameter], described: dict[str, str], mistakes: list[str]
 ) -> Iterator[Any]:
-    plain = inspect.unwrap(getattr(function, "func", function))
-    names = getattr(plain if inspect.isroutine(plain) else type(plain).__call__, "__globals__", {})
+    """The fields of the arguments' struct. A parameter that cannot be one adds to `mistakes` instead."""
+    names = namespace_of(function)
     for parameter in parameters:
         name, default = parameter.name, parameter.default
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -162,29 +177,47 @@ def _fields(
             yield name, kind, msgspec.field(default_factory=lambda value=default: value)  # type: ignore[misc]
 
 
-def _has_no_body(function: Function, signature: inspect.Signature) -> bool:
-    code = getattr(function, "__code__", None)
-    if (
-        code is None
-        or code.co_names
-        or any(step.opname.startswith("LOAD_DEREF") for step in dis.Bytecode(code))
-    ):
+def _is_stub(function: Function, name: str) -> bool:
+    """Whether a function only declares a tool, and has no body to run."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return False
-    returns_none = signature.return_annotation in (None, "None")
+    annotation = inspect.signature(function).return_annotation
+    returns_none = annotation in (None, "None")
     try:
-        definition = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, SyntaxError):
-        # Without source, `...` compiles as `pass` does: only the promise of a result tells them apart.
-        loads = [
-            step for step in dis.Bytecode(code) if step.opname.startswith(("LOAD", "RETURN_CONST", "BUILD"))
-        ]
-        empty = len(loads) == 1 and loads[0].argval is None
-        return empty and not returns_none and signature.return_annotation is not signature.empty
+        if not _compiles_as_empty(function):
+            return False
+        if returns_none or annotation is inspect.Signature.empty:
+            why = "its source is not at hand, so a body of `...` cannot be told from one of `pass`"
+            raise BuildError(f"tool {name}: {why}; say tool(host=True) or tool(host=False)") from None
+        return True
+
     if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
         return False
     constants = [
-        line.value.value
-        for line in definition.body
-        if isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+        statement.value.value
+        for statement in definition.body
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
     ]
-    return len(constants) == len(definition.body) and (... in constants or not returns_none)
+    if len(constants) < len(definition.body):
+        return False
+    return ... in constants or not returns_none
+
+
+def _compiles_as_empty(function: Function) -> bool:
+    """For a function with no source, as in a REPL: whether this Python compiles an empty one the same."""
+    code = function.__code__
+    if any(constant not in (None, ...) for constant in code.co_consts[bool(function.__doc__) :]):
+        return False
+    for prefix, body in itertools.product(("", "async "), ("...", '"Doc."', '"Doc."\n ...')):
+        for separator in (" ", "\n "):
+            if "\n" in body and separator == " ":
+                continue
+            module = compile(f"{prefix}def empty():{separator}{body}", "<empty>", "exec")
+            if module.co_consts[0].co_code == code.co_code:
+                return True
+    return False

@@ -1,84 +1,180 @@
-"""Checks what models, tools, hooks and hosts hand in, and gives it back as replay will decode it."""
+"""Checks what models, tools, hooks and hosts hand in, and gives it back as replay will decode it.
 
+All of a conversation enters through here, so whatever is accepted live can be journalled and replayed.
+"""
+
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from reactor.agent.pure.messages import Image, Reply, ToolCall, ToolResult, UserMessage
-from reactor.core.codec import decode, encode
-from reactor.errors import DataError
+from reactor.agent.pure.calls import paired
+from reactor.agent.pure.events import Approval
+from reactor.agent.pure.messages import (
+    Image,
+    Message,
+    Reply,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+    copies_for_host,
+)
+from reactor.core.codec import check_nesting, decode, encode
+from reactor.errors import BuildError, DataError
 
 T = TypeVar("T")
 NO_OUTPUT = "(no output)"
 
 
 def as_replayed(value: Any, kind: type[T], what: str) -> T:
+    """A copy of the value, made by writing it as JSON and reading it back.
+
+    Raises:
+        DataError: It is not of this type, or would not be read back as one. The text begins with `what`.
+    """
     if not isinstance(value, kind):
         raise DataError(f"{what} is {type(value).__name__}, not a {kind.__name__}")
     try:
-        return decode(encode(value), kind)  # type: ignore[no-any-return]
+        copy: T = decode(encode(value), kind)
     except DataError as error:
         raise DataError(f"{what}: {error}") from None
+    return copy
 
 
 def user_message(text: str, images: Iterable[Image] = (), source: str | None = None) -> UserMessage:
     return as_replayed(UserMessage(text, tuple(images), source), UserMessage, "the message")
 
 
-def reply(value: Any, what: str = "the model's answer") -> Reply:
-    if isinstance(value, Reply):
-        calls = value.tool_calls or ()
-        value = replace(value, text=value.text or "", tool_calls=tuple([_parsed(call) for call in calls]))
-    return as_replayed(value, Reply, what)
-
-
-def _parsed(call: Any) -> Any:
-    if not isinstance(call, ToolCall) or (isinstance(call.arguments, dict) and call.id is not None):
-        return call
-    arguments: Any = call.arguments
-    call = replace(call, id=call.id or "")
+def history(given: Iterable[Message]) -> tuple[Message, ...]:
+    """A host's own messages to start from, with every unanswered call closed. Raises `BuildError`."""
+    messages = tuple(given)
+    for index, message in enumerate(messages):
+        if not isinstance(message, Message):
+            kinds = "a UserMessage, Reply or ToolResult"
+            raise BuildError(f"history[{index}] is {type(message).__name__}, not {kinds}")
     try:
-        raw = (arguments.strip() or "{}") if isinstance(arguments, str) else encode(arguments or {})
+        return tuple(copies_for_host(paired(messages)))
+    except ValueError as error:
+        raise BuildError(str(error)) from None
+
+
+def check_history_nesting(messages: Iterable[Message]) -> None:
+    """Raise `BuildError` if a history that is to be journalled nests too deeply."""
+    for index, message in enumerate(messages):
+        if isinstance(message, Reply):
+            values = [value for call in message.tool_calls for value in (call.arguments, call.extra)]
+            try:
+                for value in (*values, *message.blocks):
+                    _check_value(value, f"history[{index}]")
+            except DataError as error:
+                raise BuildError(str(error)) from None
+
+
+def reply(value: Any, what: str = "the model's answer") -> Reply:
+    """A model's reply. A call whose arguments cannot be used is marked to get an `error` result."""
+    if isinstance(value, Reply):
+        calls = tuple(map(_with_parsed_arguments, value.tool_calls or ()))
+        value = replace(value, text=value.text or "", tool_calls=calls)
+    checked = as_replayed(value, Reply, what)
+    for call in checked.tool_calls:
+        _check_value(call.extra, what)
+    for block in checked.blocks:
+        _check_value(block, what)
+    return checked
+
+
+def changed_reply(old: Reply, value: Any) -> Reply:
+    """A hook's replacement for a reply: another, or just its text. The step cost what it cost."""
+    new = reply(replace(old, text=value) if isinstance(value, str) else value, "the new reply")
+    if new.usage is None:
+        return replace(new, usage=old.usage)
+    return new
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    if not isinstance(call, ToolCall):
+        return call  # `as_replayed` will refuse it.
+    if call.id is None:
+        call = replace(call, id="")
+    arguments: Any = call.arguments
+    try:
+        if isinstance(arguments, str):
+            raw = (arguments.strip() or "{}").encode()
+        else:
+            raw = encode(arguments or {})
+        check_nesting(raw)
+        if isinstance(arguments, dict):
+            return call
         return replace(call, arguments=decode(raw, dict[str, Any]))
-    except DataError as error:
+    except (DataError, UnicodeError) as error:
         why = f"The arguments are not a whole JSON object ({error}), so the tool did not run."
         return replace(call, arguments={}, error=call.error or why)
 
 
 def changed_call(call: ToolCall, value: Any) -> ToolCall:
-    """A hook may change a call's arguments, by a new call or a dict, and nothing else."""
+    """A hook's replacement for a call: a new call or a dict. Only the arguments can change."""
     if isinstance(value, ToolCall) and value.name not in ("", call.name):
         raise DataError(f"it cannot turn a call of {call.name} into one of {value.name}")
     arguments = value.arguments if isinstance(value, ToolCall) else value
-    return as_replayed(replace(call, arguments=arguments), ToolCall, "the new call")
+    changed = as_replayed(replace(call, arguments=arguments), ToolCall, "the new call")
+    _check_value(changed.arguments, "the new call")
+    return changed
+
+
+def approval(value: Approval) -> Approval:
+    checked = as_replayed(value, Approval, "the request for approval")
+    for part in (checked.call.arguments, checked.call.extra):
+        _check_value(part, "the request for approval")
+    return checked
+
+
+def usage(value: Any) -> Usage:
+    """Token counts, with fractions rounded up."""
+    if isinstance(value, Usage):
+        counts = astuple(value)
+        value = Usage(*(math.ceil(n) if isinstance(n, float) and math.isfinite(n) else n for n in counts))
+    return as_replayed(value, Usage, "the usage")
 
 
 def result(call: ToolCall, value: Any) -> ToolResult:
     """What a tool returned, as its result: text as it is, images as images, and the rest as JSON."""
     if isinstance(value, ToolResult):
-        made = replace(value, call_id=call.id, name=call.name)
-    else:
-        parts = value if isinstance(value, list | tuple) else [value]
-        if images := tuple([part for part in parts if isinstance(part, Image)]):
-            text = "\n".join(_text(part) for part in parts if not isinstance(part, Image))
-        elif (text := _text(value)).isascii() and type(text) is str:
-            return ToolResult(call.id, text, "ok", call.name)
-        made = ToolResult(call.id, text, "ok", call.name, images)
-    return as_replayed(made, ToolResult, "the result")
+        return as_replayed(replace(value, call_id=call.id, name=call.name), ToolResult, "the result")
+    parts = value if isinstance(value, (list, tuple)) else [value]
+    images = [part for part in parts if isinstance(part, Image)]
+    if images:
+        text = "\n".join(_text(part) for part in parts if not isinstance(part, Image))
+        return as_replayed(ToolResult(call.id, text, "ok", call.name, images), ToolResult, "the result")
+    return ToolResult(call.id, as_replayed(_text(value), str, "the result"), "ok", call.name)
 
 
 def _text(value: Any) -> str:
     if value is None:
         return NO_OUTPUT
+    if isinstance(value, str):
+        return value
     try:
-        return value if isinstance(value, str) else encode(value).decode()
+        return encode(value).decode()
     except DataError as error:
         raise DataError(f"the tool ran, but its result {error}") from None
 
 
 def output(text: str, kind: Any) -> Any:
-    """A typed answer, from JSON that may be inside a Markdown fence."""
+    """A typed answer, from JSON that may be inside a Markdown fence. Raises `DataError`."""
     fenced = re.search(r"^```(?:json)?[ \t\r]*\n(.*)^```", text, re.DOTALL | re.MULTILINE)
-    return decode((fenced[1] if fenced else text).encode(), kind)
+    raw = (fenced[1] if fenced else text).encode()
+    check_nesting(raw)  # It is decoded again for each `Result`.
+    return decode(raw, kind)
+
+
+def _check_value(value: Any, what: str) -> None:
+    """Check a part of a message that may be any JSON."""
+    if value is None:
+        return
+    try:
+        check_nesting(encode(value))
+    except DataError as error:
+        raise DataError(f"{what}: {error}") from None

@@ -9,6 +9,10 @@ import msgspec
 
 from reactor.errors import DataError, describe
 
+# How deep a value may nest. The decoder's own limit is what is left of Python's stack, so a value close to
+# it could be accepted live and then fail in replay, which is called from elsewhere. This is far below that.
+MAX_NESTING = 200
+
 _FAILURES = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
 
 
@@ -38,18 +42,39 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 
 
 def encode(value: Any) -> bytes:
+    """The value as one line of JSON. Raises `DataError` if it has no JSON form."""
     try:
         raw = _encode(value)
-        return msgspec.json.format(raw, indent=-1) if b"\n" in raw else raw  # Only a `Raw` brings newlines.
+        if b"\n" in raw:  # Only a `Raw` value can bring a newline.
+            return msgspec.json.format(raw, indent=-1)
+        return raw
     except _FAILURES as error:
         raise DataError(f"cannot be written as JSON: {describe(error)}") from error
 
 
 def decode(raw: bytes | msgspec.Raw, kind: Any = Any) -> Any:
+    """The JSON as a value of this type. Raises `DataError` if it is not JSON, or does not fit."""
     try:
         return _decoder(kind).decode(raw)
     except _FAILURES as error:
         raise DataError(str(error)) from error
+
+
+def check_nesting(raw: bytes) -> None:
+    """Raise `DataError` if this JSON nests more than `MAX_NESTING` levels deep."""
+    if len(raw) <= MAX_NESTING or raw.count(b"[") + raw.count(b"{") <= MAX_NESTING:
+        return
+    level = [decode(raw)]
+    for _ in range(MAX_NESTING):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                inner += value.values()
+            elif isinstance(value, list):
+                inner += value
+        level = inner
+    if any(isinstance(value, dict | list) for value in level):
+        raise DataError(f"it must nest at most {MAX_NESTING} levels deep")
 
 
 def name_of_type(kind: Any) -> str | None:

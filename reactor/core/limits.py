@@ -7,6 +7,7 @@ from reactor.errors import BuildError
 from reactor.suggestions import checks_keywords
 
 
+@checks_keywords
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
     """The backstops. Times are in seconds, and None lifts a limit.
@@ -56,9 +57,6 @@ class Limits:
                 mistakes.append(f"Limits: {name} is a {kind}, {least}, not {value!r}")
         if mistakes:
             raise BuildError(*mistakes)
-
-
-Limits.__init__ = checks_keywords(Limits.__init__)  # type: ignore[method-assign]
 
 
 def is_amount(value: object, fractional: bool = True, zero: bool = False) -> bool:

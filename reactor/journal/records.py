@@ -1,8 +1,12 @@
 """The journal's format: a header, then one record for each event."""
 
+from typing import Any
+
 from msgspec import Raw, Struct
 
-from reactor.core.snapshot import Kind
+from reactor.core.codec import encode, name_of_type
+from reactor.core.snapshot import Kind, PlannedMachine, Step
+from reactor.machine.table import Machine
 
 VERSION = 1
 HEADER_PREFIX = b'{"reactor":'
@@ -36,3 +40,38 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     start: tuple[str, ...] = ()
     kind: Kind = "transition"
     replaced: bool = False
+
+
+def header_of(machine: Machine[Any], session: str, context: bytes, first: Step[Any]) -> bytes:
+    """A journal's first line. `context` is the initial context as JSON, and `first` the step of `begin`."""
+    rows = () if isinstance(machine, PlannedMachine) else machine.rows
+    context_type = None if machine.context_type else name_of_type(type(first.snapshot.context))
+    header = Header(
+        reactor=VERSION,
+        session=session,
+        machine=machine.name,
+        fingerprint=machine.fingerprint,
+        time=first.snapshot.time,
+        state=first.snapshot.state,
+        context=Raw(context),
+        start=first.start,
+        rows=tuple((row.source, row.event, row.target) for row in rows),
+        context_type=context_type,
+    )
+    return encode(header)
+
+
+def record_of(taken: Step[Any], data: bytes | None, replaced: bool = False) -> bytes:
+    """A step's line in the journal. `data` and `replaced` are those of the scheduler's `Write`."""
+    record = Record(
+        seq=taken.snapshot.seq,
+        time=taken.snapshot.time,
+        event=taken.event.name,
+        target=taken.snapshot.state,
+        data=Raw(data) if data else NO_DATA,
+        token=taken.event.token,
+        start=taken.start,
+        kind=taken.kind,
+        replaced=replaced,
+    )
+    return encode(record)

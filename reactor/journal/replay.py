@@ -5,12 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic
 
 import msgspec
-from msgspec.structs import replace
 
-from reactor.core import PlannedMachine, Snapshot, Step, begin, halt, skip, step
+from reactor.core import Snapshot, Step, begin, halt, skip, step
 from reactor.core.codec import decode, type_named
-from reactor.core.snapshot import NO_PLAN
-from reactor.core.stepping import advance
 from reactor.errors import DataError, JournalError, describe
 from reactor.journal.records import VERSION, Header, Record
 from reactor.machine.table import Machine
@@ -87,24 +84,10 @@ class Replay(Generic[C]):
 
     def last(self) -> Snapshot[C]:
         """The snapshot after the last record."""
-        machine, snapshot = self._machine, self.first.snapshot
-        if not isinstance(machine, PlannedMachine):
-            for _, taken in self:
-                snapshot = taken.snapshot
-            return snapshot
-        # A plan follows from the context alone, so only the last one needs to be made.
-        for record in self._reader:
-            if record.kind != "transition":
-                snapshot = replace(snapshot, seq=record.seq, time=record.time)
-                continue
-            try:
-                route, transition = advance(machine, snapshot, self._event(record), record.time)
-                self._expect(route.target, record.target)
-            except Exception as error:
-                raise self._refusal(error) from error
-            count = snapshot.transitions + 1
-            snapshot = Snapshot(route.target, transition.context, NO_PLAN, record.seq, record.time, count)
-        return replace(snapshot, plan=machine.plan(snapshot.state, snapshot.context))
+        snapshot = self.first.snapshot
+        for _, taken in self:
+            snapshot = taken.snapshot
+        return snapshot
 
     def _step(self, snapshot: Snapshot[C], record: Record) -> Step[C]:
         if record.kind != "transition":
@@ -114,6 +97,7 @@ class Replay(Generic[C]):
             return skip(snapshot, event, record.time, record.kind)
         event, due = self._event(record), snapshot.plan.due
         if due and due.name == event.name and event.data is None:
+            # A due event's record leaves out data that an earlier record holds. The plan still has it.
             event = due
         taken = step(self._machine, snapshot, event, record.time)
         if taken.kind == "stale":

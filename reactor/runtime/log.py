@@ -3,17 +3,14 @@
 import contextlib
 import sys
 import traceback
-from contextvars import ContextVar
 from typing import Any
 
 from reactor.core import Step
 from reactor.core.codec import decode, encode
 
-# A sweep's thousands of runs would drown the host's real ones.
-simulated: ContextVar[bool] = ContextVar("reactor_simulated", default=False)
-
 
 def bound_log(log: Any, session: str, machine: str) -> Any:
+    """The logger for one run: the given one, or else the host's. None if the host has not configured one."""
     if log is None:
         # A host that has not imported structlog has not configured it, and need not pay for the import.
         structlog = sys.modules.get("structlog")
@@ -23,18 +20,17 @@ def bound_log(log: Any, session: str, machine: str) -> Any:
     return log.bind(session=session, machine=machine)
 
 
-def log_step(log: Any, source: str, taken: Step[Any], ids: dict[str, Any], with_data: bool) -> None:
-    if simulated.get():
-        return
+def log_step(log: Any, source: str, taken: Step[Any], fields: dict[str, Any], with_data: bool) -> None:
+    """Log a step from the state `source`. The event's data, which holds users' text, is opt-in."""
     after, event = taken.snapshot, taken.event
     if event.token is not None:
-        ids["token"] = event.token
+        fields["token"] = event.token
     try:
         if with_data and event.data is not None:
-            ids["data"] = decode(encode(event.data))
+            fields["data"] = decode(encode(event.data))
     except ValueError:
-        ids["data"] = repr(event.data)
-    with contextlib.suppress(Exception):  # The step stands, and a broken logger must not cost it its effects.
+        fields["data"] = repr(event.data)
+    with contextlib.suppress(Exception):  # The step is written, and a broken logger must not undo it.
         log.info(
             f"reactor.{taken.kind}",
             seq=after.seq,
@@ -42,11 +38,14 @@ def log_step(log: Any, source: str, taken: Step[Any], ids: dict[str, Any], with_
             trigger=str(event.name),
             target=str(after.state),
             time=after.time,
-            **ids,
+            **fields,
         )
 
 
 def log_warning(log: Any, what: str, error: BaseException | None = None, **fields: Any) -> None:
+    """Log a warning, if there is a logger, with the error's traceback."""
+    if not log:
+        return
     if error:  # As text: given the exception, a renderer may print each frame's locals, and so the messages.
         fields["exception"] = "".join(traceback.format_exception(error))
     with contextlib.suppress(Exception):

@@ -1,325 +1,790 @@
-"""The one loop: a run's live state, how it opens and closes, and the commit through which it changes.
+"""The live loop: runs a scheduler on asyncio or trio.
 
-The pump feeds it events. A commit is: step the core, cancel, write the record, and only then let the new
-snapshot stand and its work start.
+Every decision about order is the scheduler's (`core/scheduler.py`, which should be read first). This module
+is its shell. It tells the scheduler what happens, and turns its commands into tasks, writes and wake-ups:
+
+    send, post, interrupt ─┐                 ┌─▶ Write ─────────▶ the journal; then the driver and the log
+    the timer rings ───────┤                 ├─▶ StartJob ──────▶ a task that runs `driver.run_job`
+    a job ends ────────────┼─▶ scheduler ────┼─▶ Run...Hooks ───▶ a task that runs the user's hooks
+    a hook waits or ends ──┤   (`_dispatch`) ├─▶ Cancel... ─────▶ `task.cancel()`
+    a write ends ──────────┘                 └─▶ Handled ───────▶ the sender, and the waiters
+
+`_dispatch` advances the scheduler and carries out its commands. It is a plain function that never waits.
+Everything that can wait or be slow gets a short-lived task: each job, each event's hooks, its callbacks, and
+each write to a journal that is not inline. So user code cannot leave the loop half way through a step.
+
+
+Who dispatches
+--------------
+
+When one of those tasks ends, it tells the scheduler and calls `_dispatch` itself.
+
+Everything else on the left can happen in the middle of user code, and must not run the machine there. It
+only tells the scheduler, cancels any jobs that the scheduler names, and wakes the *dispatcher*: the run's one
+long-lived task, which does nothing but call `_dispatch`. So a call into the loop is never re-entrant, and
+`interrupt()` is safe inside a hook.
+
+The dispatcher is also a sentinel. Reactor never cancels it, so if it is cancelled, the host is
+cancelling every task, as a SIGTERM handler or the end of `asyncio.run` does. The run then stops as if the
+process had died: the other tasks' `CancelledError`s are not recorded as failures, and a turn with a journal
+goes on at the next open. At any other time, a `CancelledError` that Reactor did not ask for is a failure of
+the code that raised it.
+
+
+How a run ends
+--------------
+
+`_stop` cancels the jobs and hooks and wakes everyone who waits. It is called when the owner's block ends,
+when the run fails, and when the dispatcher is cancelled. `_close` always follows, in the owner's task. It
+lets the scheduler write its last records, and waits for every task, however often the owner is cancelled
+meanwhile. A write in flight is never cancelled, because nobody would know whether it had been stored.
+
+An error that ends the run is raised to those who are waiting on it. If nobody is, the owner's block is
+cancelled, and the error comes out of that. Either way somebody sees it.
 """
 
+import asyncio
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import math
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, ClassVar, Generic
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Any, Generic, Protocol
 
 import anyio
 
-from reactor.core import PlannedMachine, Snapshot, Step, begin, resolve, step
-from reactor.core.codec import decode, encode
+from reactor.calling import maybe_await
+from reactor.core import Job, Snapshot, Step, begin
+from reactor.core.codec import check_nesting, decode, encode
+from reactor.core.commands import (
+    CancelBeforeHooks,
+    CancelJob,
+    Command,
+    ContinueJob,
+    DetachAfterHooks,
+    Envelope,
+    Fail,
+    Handled,
+    LogDeclined,
+    Origin,
+    Ruling,
+    RunAfterHooks,
+    RunBeforeHooks,
+    RunCallbacks,
+    StartJob,
+    Write,
+)
 from reactor.core.limits import Limits
-from reactor.core.stepping import foresee
-from reactor.errors import Closed, DataError, EventDeclined, JournalError, LimitExceeded
+from reactor.core.policy import Policy
+from reactor.core.scheduler import Scheduler
+from reactor.errors import Closed, DataError, HookFailure
 from reactor.journal.protocol import Journal
+from reactor.journal.records import header_of, record_of
 from reactor.journal.replay import Reader, Replay
-from reactor.machine.table import Machine
-from reactor.machine.types import C, Event
-from reactor.runtime.alarm import Alarm
-from reactor.runtime.backends import current_backend
-from reactor.runtime.driver import Driver
+from reactor.machine.types import C, Event, Route, Transition
+from reactor.runtime import instruments
+from reactor.runtime.backends import OneShotEvent, current_backend
+from reactor.runtime.hook_calls import run_after_hooks, run_before_hooks
 from reactor.runtime.hooks import TransitionHooks
-from reactor.runtime.jobs import Jobs
 from reactor.runtime.log import bound_log, log_step, log_warning
-from reactor.runtime.mailbox import Letter, Mailbox
-from reactor.runtime.pump import Pump
-from reactor.runtime.tasks import Crew
+from reactor.runtime.tasks import Task, TaskSet, current_task, inherited_task, is_error
 from reactor.runtime.waiters import Waiters
-from reactor.runtime.writer import Writer, header_of, record_of
+from reactor.runtime.writer import Writer
 
-Make = Callable[[Snapshot[Any], Event, float], Step[Any]]
+# Dispatching lets the host's other tasks run after this many inline writes, even if it has more to do.
+WRITES_BETWEEN_YIELDS = 100
+
+_CALLBACKS = "callbacks"
+_WOULD_DEADLOCK = "a hook or callback cannot wait for the loop that waits for it; use send_nowait"
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a piece of work may know of its run. A state's `execute` has it as `t.work`.
+
+    Attributes:
+        session_id: The run's id.
+        key: This work's name within the run. It is the same after a crash.
+        journal: Where a child run should journal, so that a resume reopens it. None if the run has none.
+        deadline: When a timeout will cancel this work, on anyio's clock. None if none will.
+    """
+
+    session_id: str
+    key: str
+    journal: Journal | None
+    deadline: float | None
+    _suspended: Callable[[], bool] = dataclasses.field(default=bool, repr=False, compare=False)
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the run closed with this work unfinished, as in a deploy, rather than ending it."""
+        return self._suspended()
+
+
+class Driver(Protocol):
+    """What the loop runs: a plain machine's `execute` functions, or an agent's model and tools."""
+
+    async def run_job(self, job: Job, task: Task) -> Event | None:
+        """Do a job, and return the event that it ends with. None means that someone else will send it."""
+
+    def context_for_jobs(self) -> contextvars.Context:
+        """The context variables that a job started now gets a copy of."""
+
+    def data_replaced(self, event: Event) -> None:
+        """A `before` hook has changed an event's data. A later hook may yet be cancelled."""
+
+    def committed(self, write: Write) -> None:
+        """A step has been written, and has taken effect."""
+
+    def log_fields(self, write: Write) -> dict[str, Any]:
+        """More fields for a step's log line. They must hold no user text."""
+
+    def is_at_rest(self, snapshot: Snapshot[Any]) -> bool:
+        """Whether a block that ends normally may close without waiting for the jobs."""
+
+    def opened(self) -> None:
+        """The run has begun or been resumed."""
+
+    def closed(self) -> None:
+        """The run has closed, and its tasks have ended."""
+
+
+class _Sender:
+    """A task that waits in `Loop.send`, and the answer for it."""
+
+    __slots__ = ("answered", "error", "is_job", "snapshot")
+
+    def __init__(self, answered: OneShotEvent, is_job: bool) -> None:
+        self.answered = answered
+        self.is_job = is_job
+        self.snapshot: Snapshot[Any] | None = None
+        self.error: BaseException | None = None
+
+    @property
+    def awaits_its_write(self) -> bool:
+        """Whether it is the host's, and would be told of an error that ended the run now."""
+        return not self.is_job and self.snapshot is None
 
 
 class Loop(Generic[C]):
+    """One live run. It owns the scheduler, the journal's writer, the timer and every task.
+
+    A `Reactor` or a `Session` opens it with `running`, and passes on the host's calls.
+
+    Attributes:
+        id: The run's name in its journal and log. It is empty until the run opens.
+        snapshot: The run after the last step that was written. It is set once `has_opened`.
+        closed: Whether it takes no events: it has not opened yet, or has stopped.
+        error: What ended the run, if it failed.
+        host_context: The context variables of the task that opened it.
+    """
+
     snapshot: Snapshot[C]
-    # For the pytest plugin alone. Given each loop as it opens, with its context and its journal's lines
-    # so far, it returns what to tell of each step, the first included.
-    watch: ClassVar[Callable[["Loop[Any]", Any, Sequence[bytes]], Callable[[Step[Any]], None]] | None] = None
+    _scheduler: Scheduler[C]
 
     def __init__(
         self,
-        machine: Machine[C],
-        driver: Driver[C],
+        policy: Policy[C],
+        driver: Driver,
         hooks: TransitionHooks,
         limits: Limits,
         journal: Journal | None,
         log: Any,
         log_data: bool,
     ) -> None:
-        self.machine, self.driver, self.limits, self.journal = machine, driver, limits, journal
-        driver.loop = self
-        self.id, self.log, self._log_data = "", log, log_data
-        self.mailbox, self.jobs, self.pump = Mailbox(), Jobs(self), Pump(self, hooks)
+        self.policy = policy
+        self.machine = policy.machine
+        self.limits = limits
+        self.journal = journal
+        self.id = ""
+        self.has_opened = False
         self.closed = True
         self.error: BaseException | None = None
-        self.plain = not isinstance(machine, PlannedMachine)
-        most = limits.max_transitions if self.plain else None
-        self._most_transitions = math.inf if most is None else most
-        self._step: Make = functools.partial(step, machine)
+        self._driver = driver
+        self._hooks = hooks
+        self._log = log
+        self._log_data = log_data
         self._writer = None if journal is None else Writer(journal, limits.journal_timeout)
-        self._writing: Snapshot[C] | None = None
-        self._line: anyio.Lock | None = None
-        self._error_told = False
+
+        self._jobs: dict[str, Task] = {}  # By token.
+        self._hook_task: Task | None = None  # The hooks or callbacks that the next event waits for.
+        self._write_task: Task | None = None
+        self._dispatcher: Task | None = None
+        self._is_woken = False
+        self._wake_up: OneShotEvent | None = None  # What the dispatcher sleeps on.
+        self._timer_deadline = math.inf
+        self._cancel_timer: Callable[[], None] | None = None
+        self._senders: dict[_Sender, None] = {}
+        self._line_for_room: anyio.Lock | None = None
+        self._why_closed = "the run is not open; use it inside its `async with` block"
+        self._is_closing = False
+        self._error_was_raised = False
 
     # Opening and closing
 
     @contextlib.asynccontextmanager
-    async def running(self, session: str, context: Any, context_type: Any = None) -> AsyncIterator[None]:
-        """Open the run for the length of the block. An error leaves it as itself, never in a group."""
+    async def running(self, id: str, context: Any, context_type: Any = None) -> AsyncIterator[None]:
+        """Open the run for the length of the block.
+
+        Args:
+            id: The run's name, unless its journal has one.
+            context: The initial context, unless its journal has one.
+            context_type: What to decode a journalled context to, if the table declares no type.
+        """
         if self.id:
             raise Closed("this run has been opened before; make a new one to reopen its journal")
-        self.id, self.backend = session, current_backend()
-        self.crew, self.waiters = Crew(self.backend, self.limits.cleanup_timeout), Waiters(self.backend)
-        self.alarm = Alarm(self.backend, self.jobs.ring)
-        self.host_context, self._thread = contextvars.copy_context(), threading.get_ident()
+        self.id = id
+        self._backend = current_backend()
+        self._epoch = self._backend.epoch
+        self._thread = threading.get_ident()
+        self.host_context = self._hook_context = contextvars.copy_context()
+        self.tasks = TaskSet(self._backend, self.limits.cleanup_timeout)
+        self.waiters = Waiters(self._backend)
         self._block = anyio.CancelScope()
         lines = await self._writer.open() if self._writer else ()
-        self._watcher = Loop.watch(self, context, lines) if Loop.watch else None
+
+        # Errors are carried out of `hosting` by hand, because on trio it would wrap them in a group.
         error: BaseException | None = None
-        async with self.backend.hosting():
+        async with self._backend.hosting():
             try:
-                if any(line.strip() for line in lines):
-                    await self._resume(lines, context_type)
-                else:
-                    await self._begin(context, context_type)
-                del lines
-                self.pump.start()
+                await self._open(lines, context, context_type)
+                del lines  # A long journal need not stay in memory.
                 with self._block:
                     yield
                     if not self.closed:
-                        await self.until(self.at_rest)
+                        await self.until(self.is_at_rest)
             except BaseException as raised:
                 error = raised
             try:
                 await self._close()
             except BaseException as raised:
                 error = error or raised
-        if error or (error := None if self._error_told else self.error):
+        if error:
             raise error
+        if self.error and not self._error_was_raised:
+            raise self.error
+
+    async def _open(self, lines: Sequence[bytes], context: Any, context_type: Any) -> None:
+        installed = instruments.installed()
+        listeners = [instrument.run_opened(self, context, lines) for instrument in installed]
+        self._listeners = [listener for listener in listeners if listener]
+        self._logs_steps = not any(instrument.mutes_log for instrument in installed)
+
+        if any(line.strip() for line in lines):
+            self._resume(lines, context_type)
+        else:
+            await self._begin(context, context_type)
+        await self.tasks.wait_for()  # The initial state's callbacks, or the record of the resume.
+        if self.error:
+            raise self.closed_error()
+        self._driver.opened()
+
+        # Nothing is awaited after this, so the owner has the run in hand before any event or job is.
+        self._dispatcher = self.tasks.start(
+            "dispatcher", self._dispatch_when_woken, self.host_context, self._dispatcher_ended
+        )
+        self.tasks.sentinel = self._dispatcher.native
 
     async def _begin(self, context: Any, context_type: Any) -> None:
         if self._writer:
             try:
-                raw = encode(context)
-                context = decode(raw, self.machine.context_type or context_type or Any)
+                raw_context = encode(context)
+                if self.policy.is_plain:
+                    check_nesting(raw_context)
+                context = decode(raw_context, self.machine.context_type or context_type or Any)
             except DataError as error:
                 raise DataError(f"the context: {error}") from None
-        first = begin(self.machine, context, self.alarm.now())
+        first = begin(self.machine, context, self.now())
         if self._writer:
-            await self._writer.append(0, header_of(self.machine, self.id, raw, first))
-        self._stand_at(first.snapshot)
-        if self._watcher:
-            self._watcher(first)
-        self.jobs.pending += first.start
-        await self.pump.enter(first)
+            await self._writer.append(0, header_of(self.machine, self.id, raw_context, first))
+        self._start_from(first.snapshot, first.start)
+        for listener in self._listeners:
+            listener(first, None)
 
-    async def _resume(self, lines: Sequence[bytes], context_type: Any) -> None:
+        def entered(task: Task, _: None, error: BaseException | None) -> None:
+            self._hook_task_ended(task)
+            if error:
+                self.fail(error)
+
+        assert first.route and first.transition
+        if first.route.callbacks:
+            self._start_callbacks(first.route, first.transition, entered)
+
+    def _resume(self, lines: Sequence[bytes], context_type: Any) -> None:
         reader = Reader(lines, str(self.journal))
         self.id = reader.header.session
-        self._stand_at(Replay(reader, self.machine, context_type).last())
-        self.alarm.not_before(self.snapshot.time)
-        cut_off = self.snapshot.plan.jobs
-        if resumed := self.driver.resumed(self.snapshot):
-            await self.commit(resumed)
-        for token, job in self.snapshot.plan.jobs.items():
-            if token in cut_off:
-                self.jobs.lose(token, job, "a restart")
-        self.jobs.ring(self.alarm.now())  # What fell due in the downtime goes ahead of any new event.
+        snapshot = Replay(reader, self.machine, context_type).last()
+        # If the system clock has been set back, the run's clock goes on from its last record.
+        self._epoch += max(0.0, snapshot.time - self.now())
+        self._start_from(snapshot, ())
+        self._carry_out(self._scheduler.resume(self.now()))
 
-    def _stand_at(self, snapshot: Snapshot[C]) -> None:
-        self.snapshot, self.closed = snapshot, False
-        self.log = bound_log(self.log, self.id, self.machine.name)
+    def _start_from(self, snapshot: Snapshot[C], start: Iterable[str]) -> None:
+        self._scheduler = Scheduler(self.policy, self._hooks.hooked_events, snapshot, start)
+        self.snapshot = snapshot
+        self._log = bound_log(self._log, self.id, self.machine.name)
+        self.has_opened = True
+        self.closed = False
 
-    def at_rest(self) -> bool:
+    def is_at_rest(self) -> bool:
         """Whether nothing will happen until the outside world, or a timer, moves."""
-        busy = self.pump.busy or self.mailbox or self.snapshot.plan.due
-        return not busy and self.driver.at_rest(self.snapshot)
-
-    async def _close(self) -> None:
-        was_open = not self.closed
-        in_hand = [self.pump.in_hand] if self.pump.stopping and not self._writing else []
-        unhandled = [
-            letter for letter in (*in_hand, *self.mailbox.urgent) if letter and letter.sender is None
-        ]
-        self._stop()
-        try:
-            if was_open and any(letter.origin == "interrupt" for letter in unhandled):
-                await self._keep_the_stop(unhandled)
-            event = self.driver.abandoned() if was_open and not self._writer else None
-            while event and resolve(self.machine, self.snapshot, event, 0):
-                await self.commit(self.driver.stamp(event))
-                event = self.snapshot.plan.due
-                if event and self.pump.would_decide(event):
-                    break
-        finally:
-            try:
-                await self.crew.join(lambda task: self.warn("reactor.work_outlived_grace", work=task.token))
-            finally:
-                self.driver.closed()
-                if self._writer:
-                    await self._writer.close()
-
-    async def _keep_the_stop(self, letters: list[Letter]) -> None:
-        """An interrupt just before the block ended must hold at the next open. No hook runs any more."""
-        with anyio.CancelScope(shield=True):
-            for letter in letters:
-                event = letter.event
-                if not (self.driver.deniable(event) and self.pump.would_decide(event)):
-                    with contextlib.suppress(EventDeclined, DataError, LimitExceeded):
-                        await self.commit(self.driver.stamp(event))
-
-    def _stop(self) -> None:
-        """Cancel all work, and wake everyone who waits, to find the run closed."""
-        self.closed = True
-        self.alarm.clear()
-        for task in self.crew.tasks:
-            task.cancel()
-        for letter in self.mailbox.drain():
-            letter.wake_sender()
-        self.waiters.release()
+        return self._scheduler.is_idle and self._driver.is_at_rest(self.snapshot)
 
     def fail(self, error: BaseException) -> None:
         """End the run with an error. If nobody is waiting to be told, it stops the owner's block."""
-        if self.error is None:
-            letters = [self.pump.in_hand, *self.mailbox.user, *self.mailbox.urgent]
-            senders = any(each and each.sender is not None and not each.event.token for each in letters)
-            self.error = error
-            if not (senders or self.waiters.conditions):
-                self._block.cancel()
-            self._stop()
+        if self.error is not None:
+            if error is not self.error:
+                self.warn("reactor.later_error", error=error)
+            return
+        self.error = _raisable(error)
+        host_is_waiting = any(sender.awaits_its_write for sender in self._senders)
+        if not (host_is_waiting or self.waiters.has_conditions):
+            self._block.cancel()
+        self._stop()
 
     def closed_error(self) -> BaseException:
-        self._error_told = self.error is not None
-        return self.error or Closed("the run is not open; use it inside its `async with` block")
+        """What to raise to a caller who finds the run closed: the error that ended it, if one did."""
+        if self.error is None:
+            return Closed(self._why_closed)
+        self._error_was_raised = True
+        return self.error
 
-    def warn(self, what: str, error: BaseException | None = None, **fields: Any) -> None:
-        if self.log:
-            log_warning(self.log, what, error, **fields)
+    def _stop(self) -> None:
+        """Cancel all jobs and hooks, and wake everyone who waits, to find the run closed."""
+        self.closed = True
+        self._set_timer(math.inf)
+        for task in self.tasks.tasks:
+            if task is not self._dispatcher and task is not self._write_task:
+                task.cancel()
+        self._dispatch_soon()
+        self.waiters.release()
+        # A write in flight may yet land, and its sender must then be told so. Senders wait for its end.
+        if self._write_task is None:
+            for sender in self._senders:
+                sender.answered.set()
 
-    # Sending and waiting
+    async def _close(self) -> None:
+        try:
+            self._stop()
+            if self.has_opened:
+                self._is_closing = True
+                self._scheduler.close()
+                self._dispatch()
+            await self.tasks.join(lambda task: self.warn("reactor.work_outlived_grace", work=task.token))
+        finally:
+            self._driver.closed()
+            if self._writer:
+                await self._writer.close()
 
-    def post(self, letter: Letter) -> None:
-        if letter.stops or letter.origin in ("interrupt", "timeout") or self.driver.aborts(letter.event):
-            self._foresee(letter)
-        self.mailbox.put(letter)
-        self.pump.wake()
+    # What the host calls
 
-    def _foresee(self, letter: Letter) -> None:
-        """If an event that stops things will leave the state, cancel the work ahead of any hook or write."""
-        with contextlib.suppress(Exception):  # It is met again, and reported, when the event is handled.
-            survivors = foresee(self.machine, self._writing or self.snapshot, letter.event, self.alarm.now())
-            if survivors is not None:
-                letter.stops = True
-                self.jobs.preempt(survivors)
+    async def send(
+        self,
+        event: Event,
+        origin: Origin,
+        *,
+        next_token: str | None = None,
+        context: contextvars.Context | None = None,
+    ) -> Snapshot[C]:
+        """Post an event, and wait until it has been handled. The keywords are those of `Envelope`.
 
-    def hops(self, function: Callable[..., None], *args: Any) -> bool:
-        """From another thread, have the function called in the loop's own, and return true."""
-        if elsewhere := threading.get_ident() != self._thread:
-            self.backend.call_from_any_thread(lambda: None if self.closed else function(*args))
-        return elsewhere
+        Returns:
+            The snapshot after the event.
+
+        Raises:
+            EventDeclined: No row took it. An error of its guard, update, hooks or callbacks is raised too.
+            Closed: The run closed first.
+        """
+        if self._hook_task and event.name not in self.policy.internal_events:
+            await self._avoid_deadlock()
+        if self.closed:
+            raise self.closed_error()
+        sender = _Sender(self._backend.new_event(), is_job=event.token is not None)
+        self._senders[sender] = None
+        self.post(Envelope(event, origin, sender, None, next_token, context))
+        try:
+            await sender.answered.wait()
+        finally:
+            self._senders.pop(sender, None)
+        if sender.error is not None and sender.error is not self.error:
+            raise _raisable(sender.error)
+        if sender.error is not None or sender.snapshot is None:
+            raise self.closed_error()
+        return sender.snapshot
+
+    def post(self, envelope: Envelope) -> None:
+        """Queue an event, from any thread. It does nothing once the run has closed."""
+        if self.closed or self.call_on_loop_thread(self.post, envelope):
+            return
+        self._carry_out(self._scheduler.post(envelope, self.now()))
+        self._dispatch_soon()
 
     def interrupt(self, event: Event) -> None:
-        """Queue an interrupt, from any thread. It does nothing once the run has closed."""
-        if self.closed:
-            return
-        if not self.hops(self.interrupt, event):
-            self.post(Letter(event, "interrupt"))
-            self.backend.call_from_any_thread(lambda: None)  # Under a signal handler, the selector sleeps.
-
-    async def send(self, letter: Letter) -> Snapshot[C]:
-        """The snapshot after the event has been handled to its end."""
-        if self.closed:
-            raise self.closed_error()
-        if self.pump.in_hand and letter.event.name not in self.driver.unseen:
-            self.pump.refuse_to_wait_on_itself()
-        letter.sender = latch = self.backend.latch()
-        self.post(letter)
-        try:
-            await latch.wait()
-        finally:
-            letter.sender, letter.awaited = None, True
-        if letter.error and letter.error is not self.error:
-            raise letter.error
-        if letter.answer is None or letter.error:
-            raise self.closed_error()
-        return letter.answer
-
-    async def wait_for_room(self, has_room: Callable[[], bool]) -> None:
-        """Senders wait in line, so that room for one wakes only one."""
-        if has_room() and not (self._line and self._line.locked()):
-            return
-        self.pump.refuse_to_wait_on_itself()
-        self._line = self._line or anyio.Lock(fast_acquire=True)
-        async with self._line:
-            while not has_room():
-                await self.until(has_room)
+        """Queue an interrupt, from any thread or from a signal handler."""
+        if not self.closed:
+            self.post(Envelope(event, "interrupt"))
+            # A signal handler may run while the event loop sleeps in its selector, or just as the dispatcher
+            # goes to sleep. This wakes both.
+            self._backend.call_from_any_thread(self._dispatch_soon)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait until the condition is true at the end of an event, even if only of that one."""
+        if self._hook_task and not self.closed and not condition():
+            await self._avoid_deadlock()
         if condition():
             return
         if not self.closed:
-            self.pump.refuse_to_wait_on_itself()
-            if await self.waiters.until(condition) or (condition() and not self.error):
+            came_true = await self.waiters.until(condition)
+            # The last records of a closing run may make it true after all.
+            if came_true or (condition() and not self.error):
                 return
         raise self.closed_error()
 
-    # The commit
+    def has_room(self) -> bool:
+        """Whether another user event would be within `max_queued`."""
+        return not self.has_opened or self._scheduler.has_room(self.limits.max_queued)
 
-    async def commit(self, event: Event, letter: Letter | None = None, make: Make | None = None) -> Step[C]:
-        writer, data = self._writer, b""
-        if event.data is not None:
-            event, data = self.as_replayed(event)
-        if writer and writer.lock:  # A book-keeping event may be in the middle of its write.
-            await writer.lock.acquire()
-        try:
-            if self.error:
-                raise self.error
-            before = self.snapshot
-            taken = (make or self._step)(before, event, self.alarm.now())
-            if taken.snapshot.transitions > self._most_transitions:
-                limit = f"max_transitions={self.limits.max_transitions}"
-                raise LimitExceeded(f"{str(event.name)!r} in {before.state} would go past {limit}")
-            if taken.cancel:
-                self.jobs.cancel(taken, letter)
-            if writer:
-                replaced = letter is not None and letter.replaced
-                if letter and letter.origin == "due" and event.name in self.driver.echoes and not replaced:
-                    data = b""
-                self._writing = taken.snapshot
-                await writer.append(taken.snapshot.seq, record_of(taken, data, replaced))
-            self.snapshot = taken.snapshot
-        except JournalError as error:
-            if self._writing:
-                self.fail(error)
-            raise
-        finally:
-            self._writing = None
-            if writer and writer.lock:
-                writer.lock.release()
-        self.jobs.pending += taken.start
-        self.driver.committed(before, taken, letter)
-        if self._watcher:
-            self._watcher(taken)
-        if self.log:
-            log_step(self.log, before.state, taken, self.driver.ids(before, taken), self._log_data)
-        return taken
+    async def wait_for_room(self) -> None:
+        """Wait until `has_room`. Senders wait in line, so that room for one wakes only one."""
+        others_wait = self._line_for_room is not None and self._line_for_room.locked()
+        if self.has_room() and not others_wait:
+            return
+        await self._avoid_deadlock()
+        if self._line_for_room is None:
+            self._line_for_room = anyio.Lock(fast_acquire=True)
+        async with self._line_for_room:
+            while not self.has_room():
+                await self.until(self.has_room)
 
-    def as_replayed(self, event: Event) -> tuple[Event, bytes]:
-        """The event with its data as replay will decode it, and that data as JSON."""
-        kind = self.machine.data_types.get(event.name)
-        if not self._writer and (kind is None or not self.plain):  # An agent checks data as it comes in.
-            return event, b""
+    def is_called_from_hook(self) -> bool:
+        """Whether the caller is a hook or callback of the current event, or a task or thread of one."""
+        return self._hook_task is not None and inherited_task() is self._hook_task
+
+    async def _avoid_deadlock(self) -> None:
+        """Raise if the caller is about to wait for the loop while the loop waits for the caller.
+
+        A task that a hook started may wait, since the hook need not be waiting for that task. If it is, the
+        hook's timeout ends the deadlock. Callbacks have no timeout, so for them it is ended here.
+        """
+        hook_task = self._hook_task
+        if hook_task is None or not self.is_called_from_hook():
+            return
+        if current_task() is hook_task:
+            raise RuntimeError(_WOULD_DEADLOCK)
+        if hook_task.token == _CALLBACKS:
+            with anyio.move_on_after(self.limits.hook_timeout):
+                await self.tasks.wait_for(lambda task: task is hook_task)
+            if not hook_task.done:
+                raise RuntimeError(_WOULD_DEADLOCK)
+
+    # What a driver calls
+
+    def now(self) -> float:
+        """Seconds since 1970, to the microsecond, on a clock that never goes back."""
+        return ((self._backend.time() + self._epoch) * 1e6 + 0.5) // 1 / 1e6
+
+    def work_for(self, token: str) -> Work:
+        """What the job with this token may know of the run."""
+        deadline = self.policy.job_deadline(self.snapshot, token)
+        if deadline is not None:
+            deadline += self._backend.time() - self.now()
+        journal = None if self.journal is None else self.journal.child(token)
+        return Work(
+            self.id, token, journal, deadline, lambda: self.closed and token in self.snapshot.plan.jobs
+        )
+
+    def reschedule(self) -> None:
+        """The policy's answers about due events or deadlines have changed, so ask it again."""
+        self._dispatch_soon()
+
+    def call_on_loop_thread(self, function: Callable[..., None], *args: Any) -> bool:
+        """If this is another thread, have the function called on the loop's own, and return True."""
+        if threading.get_ident() == self._thread:
+            return False
+
+        def call() -> None:
+            if not self.closed:
+                function(*args)
+
+        self._backend.call_from_any_thread(call)
+        return True
+
+    def warn(self, what: str, error: BaseException | None = None, **fields: Any) -> None:
+        """Log a warning about this run."""
+        log_warning(self._log, what, error, **fields)
+
+    # Dispatching
+
+    def _dispatch(self) -> None:
+        """Advance the scheduler and carry out its commands, until it has to wait. Then set the timer."""
+        if not self._is_closing and (self._dispatcher is None or self.tasks.all_cancelled()):
+            return  # The run is still opening, or is about to stop.
         try:
-            raw = encode(event.data)
-            return Event(event.name, decode(raw, kind or Any), event.token), raw
-        except DataError as error:
-            raise DataError(f"the data of {str(event.name)!r}: {error}") from None
+            writes = 0
+            while self._advance():
+                writes += 1
+                if writes == WRITES_BETWEEN_YIELDS and not self.closed:
+                    self._dispatch_soon()
+                    return
+        except BaseException as error:
+            self.fail(error)
+        if not self.closed:
+            # Deadlines move at every step. Waking early is harmless, so the timer only ever moves up.
+            deadline = self._scheduler.next_deadline(before=self._timer_deadline)
+            if deadline is not None:
+                self._set_timer(deadline)
+
+    def _advance(self) -> bool:
+        """Carry out one list of commands. True if it ended in an inline write, so more may follow."""
+        if self.error or (self.closed and not self._is_closing):
+            return False
+        before = self.snapshot
+        self._carry_out(self._scheduler.advance(self.now()))
+        return self.snapshot is not before
+
+    def _dispatch_soon(self) -> None:
+        """Have the dispatcher task call `_dispatch`, once the caller has returned."""
+        self._is_woken = True
+        if self._wake_up is not None:
+            self._wake_up.set()
+
+    async def _dispatch_when_woken(self, _: Task) -> None:
+        while not self.closed:
+            self._is_woken = False
+            self._dispatch()
+            if self._is_woken:
+                await self._backend.yield_once()
+            else:
+                self._wake_up = self._backend.new_event()
+                await self._wake_up.wait()
+
+    def _dispatcher_ended(self, task: Task, _: None, error: BaseException | None) -> None:
+        if error:
+            self.fail(error)
+        elif not self.closed:
+            self._why_closed = "the run has stopped, because its tasks were cancelled from outside"
+            self.warn("reactor.cancelled_from_outside")
+            self._stop()
+
+    def _carry_out(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            match command:
+                case Write():
+                    self._write(command)
+                case Handled():
+                    self._answer(command.envelope, command.error)
+                case StartJob():
+                    self._start_job(command.token, command.job)
+                case CancelJob():
+                    if command.token in self._jobs:
+                        self._jobs.pop(command.token).cancel()
+                case ContinueJob():
+                    task = self._jobs.pop(command.token)
+                    task.token = command.next_token
+                    self._jobs[command.next_token] = task
+                case RunBeforeHooks():
+                    self._start_before_hooks(command)
+                case RunCallbacks():
+                    self._start_callbacks(command.route, command.transition, self._callbacks_ended)
+                case RunAfterHooks():
+                    self._start_after_hooks(command)
+                case CancelBeforeHooks():
+                    assert self._hook_task is not None
+                    self._hook_task.cancel()
+                    self._hook_task = None
+                case DetachAfterHooks():
+                    self._hook_task = None
+                case LogDeclined():
+                    self.warn("reactor.declined", state=str(command.state), trigger=str(command.event))
+                case Fail():
+                    self.fail(command.error)
+
+    def _answer(self, envelope: Envelope, error: BaseException | None) -> None:
+        sender: _Sender | None = envelope.sender
+        if sender is not None and sender in self._senders:
+            del self._senders[sender]
+            sender.error = error
+            sender.answered.set()
+        elif sender and error:  # It was cancelled while it waited.
+            self.warn("reactor.sender_gone", trigger=str(envelope.event.name), error=error)
+        self.waiters.wake()
+
+    # Writes
+
+    def _write(self, write: Write) -> None:
+        writer, seq = self._writer, write.step.snapshot.seq
+        if writer is None:
+            self._written(write)
+            return
+        record = record_of(write.step, write.data, write.replaced)
+        if writer.is_inline:
+            writer.append_inline(seq, record)
+            self._written(write)
+            return
+
+        async def append(_: Task) -> None:
+            try:
+                await writer.append(seq, record)
+            except asyncio.CancelledError as error:
+                if self.tasks.all_cancelled():
+                    raise
+                raise writer.failure(seq, error) from error
+            self._written(write)
+
+        self._write_task = self.tasks.start("write", append, self.host_context, self._write_ended)
+
+    def _write_ended(self, task: Task, _: None, error: BaseException | None) -> None:
+        self._write_task = None
+        if error:
+            self.fail(error)
+        self._dispatch()
+        if self.closed:
+            self._stop()  # Senders have waited for this write.
+
+    def _written(self, write: Write) -> None:
+        """A step's record is safe, so the step takes effect, and everyone may know of it."""
+        taken = write.step
+        self._scheduler.written()
+        self.snapshot = taken.snapshot
+        if write.envelope.sender is not None and taken.route:
+            write.envelope.sender.snapshot = taken.snapshot
+        self._driver.committed(write)
+        for listener in self._listeners:
+            listener(taken, write.data)
+        if self._log and self._logs_steps:
+            self._log_step(write.before.state, taken, self._driver.log_fields(write))
+
+    def _log_step(self, source: str, taken: Step[C], fields: dict[str, Any]) -> None:
+        # In the hooks' context variables, so that what a hook binds for structlog shows in the line.
+        self._hook_context.copy().run(log_step, self._log, source, taken, fields, self._log_data)
+
+    # Jobs
+
+    def _start_job(self, token: str, job: Job) -> None:
+        work = functools.partial(self._driver.run_job, job)
+        self._jobs[token] = self.tasks.start(token, work, self._driver.context_for_jobs(), self._job_ended)
+
+    def _job_ended(self, task: Task, event: Event | None, error: BaseException | None) -> None:
+        if self._jobs.get(task.token) is task:
+            del self._jobs[task.token]
+        if self._ends_the_run(task, error) or self.closed:
+            return
+        outcome = event if error is None else error
+        self._carry_out(self._scheduler.job_ended(task.token, outcome, was_cancelled=task.cancelled))
+        self._dispatch()
+
+    def _ends_the_run(self, task: Task, error: BaseException | None) -> bool:
+        """Deal with the exceptions of a task that the scheduler has no use for. True if one is fatal."""
+        if error is None:
+            return False
+        if not is_error(error):
+            self.fail(error)
+            return True
+        if task.cancelled or self.closed:
+            self.warn("reactor.cancelled_work_failed", work=task.token, error=error)
+        return False
+
+    # Hooks and callbacks. Each event's run in a task of their own, and one such task at a time.
+
+    def _start_before_hooks(self, command: RunBeforeHooks) -> None:
+        hooks = self._hooks.before.get(command.route, ())
+
+        async def run(task: Task) -> Ruling:
+            def on_replace(event: Event) -> None:
+                if not task.cancelled:
+                    self._driver.data_replaced(event)
+
+            timeout = self.limits.hook_timeout
+            return await run_before_hooks(
+                hooks, self.policy, command.event, command.transition, timeout, on_replace, self._hook_failed
+            )
+
+        def ended(task: Task, ruling: Ruling | None, error: BaseException | None) -> None:
+            self._hook_task_ended(task)
+            if not (self._ends_the_run(task, error) or self.closed or task.cancelled):
+                self._scheduler.before_hooks_finished(ruling or Ruling(command.event, error=error))
+                self._dispatch()
+
+        self._hook_task = self.tasks.start("before hooks", run, self._hook_context, ended, self._hook_waits)
+
+    def _start_callbacks(
+        self,
+        route: Route,
+        transition: Transition[C],
+        on_done: Callable[[Task, None, BaseException | None], None],
+    ) -> None:
+        async def run(_: Task) -> None:
+            for callback in route.callbacks:
+                await maybe_await(callback(transition))
+
+        self._hook_task = self.tasks.start(_CALLBACKS, run, self._hook_context, on_done)
+
+    def _callbacks_ended(self, task: Task, _: None, error: BaseException | None) -> None:
+        self._hook_task_ended(task)
+        if not (self._ends_the_run(task, error) or self.closed or task.cancelled):
+            self._scheduler.callbacks_finished(error)
+            self._dispatch()
+
+    def _start_after_hooks(self, command: RunAfterHooks) -> None:
+        hooks = self._hooks.after.get(command.route, ())
+
+        async def run(_: Task) -> None:
+            await run_after_hooks(hooks, command.transition, self.limits.hook_timeout, self._hook_failed)
+
+        def ended(task: Task, _: None, error: BaseException | None) -> None:
+            self._hook_task_ended(task)
+            if not (self._ends_the_run(task, error) or self.closed or task.cancelled):
+                if error:  # Someone else cancelled the task before any hook could run.
+                    self.warn("reactor.hook_failed", hook=task.token, error=error)
+                self._scheduler.after_hooks_finished(command.envelope)
+                self._dispatch()
+
+        self._hook_task = self.tasks.start("after hooks", run, self._hook_context, ended, self._hook_waits)
+
+    def _hook_waits(self, task: Task) -> None:
+        if task is self._hook_task and not self.closed:
+            self._scheduler.hooks_waiting()
+            self._dispatch_soon()
+
+    def _hook_task_ended(self, task: Task) -> None:
+        if task is self._hook_task:
+            self._hook_task = None
+            if current_task() is task:
+                # The next hooks start from these context variables, as if all ran in one task.
+                self._hook_context = contextvars.copy_context()
+
+    def _hook_failed(self, failure: HookFailure) -> None:
+        self.warn("reactor.hook_failed", hook=str(failure.hook), error=failure.cause)
+
+    # The timer. There is one, for the scheduler's earliest deadline.
+
+    def _set_timer(self, deadline: float) -> None:
+        if self._cancel_timer:
+            self._cancel_timer()
+            self._cancel_timer = None
+        self._timer_deadline = deadline
+        if deadline != math.inf:
+            self._cancel_timer = self._backend.call_at(deadline - self._epoch, self._timer_rang)
+
+    def _timer_rang(self) -> None:
+        now = max(self.now(), self._timer_deadline)  # uvloop's timers may ring a moment early.
+        self._timer_deadline = math.inf
+        self._cancel_timer = None
+        self._carry_out(self._scheduler.fire_timers(now))
+        self._dispatch_soon()
+
+
+def _raisable(error: BaseException) -> BaseException:
+    """The error in a form that is safe to raise in the host's task.
+
+    A stray `CancelledError` would pass there for that task's own cancellation, and end it silently.
+    """
+    if not isinstance(error, asyncio.CancelledError):
+        return error
+    wrapped = RuntimeError(
+        "a hook, callback or job raised CancelledError, though Reactor had not cancelled it"
+    )
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,33 +1,42 @@
 """`Reactor`: a machine, running."""
 
+import contextvars
 import os
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Generic, Self
 
+from msgspec.structs import replace
+
+from reactor.calling import call_sync_or_async
+from reactor.core import Job, Snapshot
+from reactor.core.commands import Envelope, Write
 from reactor.core.limits import Limits, checked_limits
+from reactor.core.policy import Policy
+from reactor.core.scheduler import NO_EVENT
 from reactor.errors import Aborted, BuildError, Busy, Closed, encodable
 from reactor.journal.file import JournalLike, as_journal
 from reactor.machine.table import Machine
-from reactor.machine.types import INTERRUPT, C, Event
-from reactor.runtime.driver import Driver
+from reactor.machine.types import INTERRUPT, C, Event, name_of
 from reactor.runtime.hooks import Hook, TransitionHooks, checked_hooks
 from reactor.runtime.loop import Loop
-from reactor.runtime.mailbox import Letter
+from reactor.runtime.tasks import Task
 from reactor.suggestions import checks_keywords, did_you_mean
 
 
-class Block(Generic[C]):
-    """A loop as an `async with` block."""
+class RunBase(Generic[C]):
+    """What a `Reactor` and a `Session` share: they open a loop for the length of an `async with` block."""
 
     def __init__(self, loop: Loop[C], id: str | None, context: Any) -> None:
         if id is not None and not (isinstance(id, str) and id):
-            raise BuildError(f"id is a non-empty string, not {id!r}")
-        self._loop, self._id, self._context = loop, id or os.urandom(16).hex(), context
+            raise BuildError(f"id must be a non-empty string, got {id!r}")
+        self._loop = loop
+        self._id = id or os.urandom(16).hex()
+        self._initial_context = context
 
     async def __aenter__(self) -> Self:
-        kind = None if self._context is None else type(self._context)
-        block = self._loop.running(self._id, self._context, kind)
+        context = self._initial_context
+        block = self._loop.running(self._id, context, None if context is None else type(context))
         await block.__aenter__()
         self._block = block
         return self
@@ -45,10 +54,12 @@ class Block(Generic[C]):
     @property
     def state(self) -> str:
         """The innermost state."""
-        return self._loop.snapshot.state if hasattr(self._loop, "snapshot") else self._loop.machine.initial
+        if self._loop.has_opened:
+            return self._loop.snapshot.state
+        return self._loop.machine.initial
 
 
-class Reactor(Block[C]):
+class Reactor(RunBase[C]):
     """Runs a machine for the length of an `async with` block.
 
     When the block ends normally, the events already queued are handled; then all work is cancelled.
@@ -79,28 +90,45 @@ class Reactor(Block[C]):
     ) -> None:
         if not isinstance(machine, Machine):
             hint = "; did you mean to call .build()?" if hasattr(machine, "build") else ""
-            raise BuildError(f"a Reactor runs a Machine, not {type(machine).__name__}{hint}")
-        table = TransitionHooks(machine, checked_hooks(hooks, ("before", "after")))
-        loop = Loop(machine, Driver(), table, checked_limits(limits), as_journal(journal), log, log_data)
-        super().__init__(loop, id, context)
+            raise BuildError(f"machine must be a Machine, got {type(machine).__name__}{hint}")
+        transition_hooks = TransitionHooks(machine, checked_hooks(hooks, ("before", "after")))
+        limits = checked_limits(limits)
+        policy = Policy(machine, journalled=journal is not None, max_transitions=limits.max_transitions)
+        driver = _MachineDriver()
+        driver.loop = Loop(policy, driver, transition_hooks, limits, as_journal(journal), log, log_data)
+        super().__init__(driver.loop, id, context)
 
     @property
     def context(self) -> C:
         """The context after the last event."""
-        opened = hasattr(self._loop, "snapshot")
-        return self._loop.snapshot.context if opened else self._context
+        if self._loop.has_opened:
+            return self._loop.snapshot.context
+        initial: C = self._initial_context
+        return initial
 
     async def send(self, event: str | Event, data: Any = None) -> str:
-        """Wait for room in the queue, then for the event to be handled. Returns the new state.
+        """Wait for room in the queue, then for the event to be handled.
+
+        Args:
+            event: The event's name, or an `Event`.
+            data: The event's data, which guards, updates and hooks see as `t.data`.
+
+        Returns:
+            The state after the event.
 
         Raises:
             EventDeclined: No row takes it, or a hook denied it. Nothing has changed.
         """
-        await self._loop.wait_for_room(self._has_room)
-        return (await self._loop.send(Letter(self._event(event, data), "user"))).state
+        await self._loop.wait_for_room()
+        snapshot = await self._loop.send(self._event(event, data), "user")
+        return snapshot.state
 
     def send_nowait(self, event: str | Event, data: Any = None) -> None:
-        """Only queue the event, from any thread. From a hook or callback it goes ahead of outside ones.
+        """Only queue the event, from any thread. From a hook or callback it goes ahead of outside events.
+
+        Args:
+            event: The event's name, or an `Event`.
+            data: The event's data.
 
         Raises:
             Busy: The queue is full.
@@ -108,21 +136,29 @@ class Reactor(Block[C]):
         loop = self._loop
         if loop.closed:
             raise loop.closed_error()
-        if not (loop.pump.is_caller or self._has_room()):
+        is_raised = loop.is_called_from_hook()
+        if not (is_raised or loop.has_room()):
             raise Busy(f"{loop.limits.max_queued} events are waiting already; `await send` waits for room")
-        event = self._event(event, data)
-        if event.data is not None:  # Later there would be nobody to tell of data that cannot be stored.
-            event = loop.as_replayed(event)[0]
-        letter = Letter(event, "raised" if loop.pump.is_caller else "user")
-        if not loop.hops(loop.post, letter):
-            loop.post(letter)
+        # Data that cannot be stored is refused here. Later there would be nobody to tell.
+        stored, _ = loop.policy.stored_form(self._event(event, data))
+        loop.post(Envelope(stored, "raised" if is_raised else "user"))
 
     def interrupt(self, reason: str = "interrupted") -> None:
-        """Raise `interrupt` ahead of the queue, from any thread. It is ignored if no row takes it."""
+        """Send `interrupt` ahead of the queue, from any thread. It is ignored if no row takes it.
+
+        Args:
+            reason: The event's data.
+        """
         self._loop.interrupt(Event(INTERRUPT, encodable(str(reason))))
 
     async def wait_for(self, *states: str) -> str:
-        """Wait until the run is in one of these states, or by default in a final one. Returns that state.
+        """Wait until the run is in a state, even if it only passes through.
+
+        Args:
+            states: The states to wait for, their children included. By default, any final state.
+
+        Returns:
+            The innermost state at that moment.
 
         Raises:
             Closed: The run ended elsewhere.
@@ -131,25 +167,23 @@ class Reactor(Block[C]):
         for name in states:
             if name not in machine.states:
                 raise BuildError(f"the table has no state '{name}'{did_you_mean(name, machine.states)}")
-        seen: list[str] = []
-
-        def settled() -> bool:
-            seen[:] = machine.lineage(self.state)
-            over = machine.states[seen[0]].final or loop.snapshot.aborted is not None
-            return over or not set(states).isdisjoint(seen)
-
         if not loop.id:
             raise loop.closed_error()
-        await loop.until(settled)
-        if not set(states).isdisjoint(seen) or (not states and machine.states[seen[0]].final):
-            return seen[0]
+        wanted = set(states) or {name for name, state in machine.states.items() if state.final}
+        seen = self.state
+
+        def reached_or_over() -> bool:
+            nonlocal seen
+            seen = self.state
+            is_over = machine.states[seen].final or loop.snapshot.aborted is not None
+            return is_over or not wanted.isdisjoint(machine.lineage(seen))
+
+        await loop.until(reached_or_over)
+        if not wanted.isdisjoint(machine.lineage(seen)):
+            return seen
         if loop.snapshot.aborted is not None:
             raise Aborted(loop.snapshot.aborted)
-        raise Closed(f"the run ended in {seen[0]}, not in {' or '.join(states)}")
-
-    def _has_room(self) -> bool:
-        limit = self._loop.limits.max_queued
-        return limit is None or len(self._loop.mailbox.user) < limit
+        raise Closed(f"the run ended in {seen}, not in {' or '.join(states)}")
 
     def _event(self, event: str | Event, data: Any) -> Event:
         if not self._loop.closed and self._loop.snapshot.aborted is not None:
@@ -158,4 +192,46 @@ class Reactor(Block[C]):
             return Event(event, data)
         if isinstance(event, Event):
             return Event(event.name, event.data if data is None else data)
-        raise TypeError(f"an event is a name or an Event, not {type(event).__name__}")
+        raise TypeError(f"an event must be a name or an Event, got {type(event).__name__}")
+
+
+class _MachineDriver:
+    """The loop's `Driver` for a plain machine, whose only jobs are its states' `execute` functions."""
+
+    loop: Loop[Any]
+
+    async def run_job(self, job: Job, task: Task) -> Event:
+        execute = self.loop.machine.states[job.owner or ""].execute
+        assert execute is not None
+        transition = replace(job.subject, work=self.loop.work_for(task.token))
+        result = await call_sync_or_async(execute, (transition,))
+        if isinstance(result, str | None):
+            result = Event(result or NO_EVENT)
+        if not isinstance(result, Event):
+            got = type(result).__name__
+            raise TypeError(f"execute {name_of(execute)} must return a name, an Event or None, got {got}")
+        # Even a stale event's name is journalled, so it must be one that replay can read.
+        if not isinstance(result.name, str) or encodable(result.name) != result.name:
+            raise TypeError(f"execute {name_of(execute)}: an event's name must be text, got {result.name!r}")
+        return result
+
+    def context_for_jobs(self) -> contextvars.Context:
+        return self.loop.host_context
+
+    def data_replaced(self, event: Event) -> None:
+        pass
+
+    def committed(self, write: Write) -> None:
+        pass
+
+    def log_fields(self, write: Write) -> dict[str, Any]:
+        return {}
+
+    def is_at_rest(self, snapshot: Snapshot[Any]) -> bool:
+        return True  # A plain machine's block does not wait for its work.
+
+    def opened(self) -> None:
+        pass
+
+    def closed(self) -> None:
+        pass

@@ -2,51 +2,69 @@
 
 from collections.abc import Callable
 
-from reactor.runtime.backends import Backend, Latch
+from reactor.runtime.backends import Backend, OneShotEvent
 
 
 class Waiters:
-    __slots__ = ("_backend", "conditions", "readers")
+    """The waiting tasks of one run. The loop wakes them.
+
+    Conditions are tested at the end of each event, by the loop rather than by the waiting task. So a waiter
+    sees a state even if the run has left it again by the time that the waiter runs.
+    """
+
+    __slots__ = ("_backend", "_conditions", "_readers")
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.conditions: dict[Latch, Callable[[], object]] = {}
-        self.readers: dict[Latch, None] = {}
+        self._conditions: dict[OneShotEvent, Callable[[], object]] = {}
+        self._readers: dict[OneShotEvent, None] = {}
+
+    @property
+    def has_conditions(self) -> bool:
+        """Whether any task is in `until`."""
+        return bool(self._conditions)
 
     @property
     def count(self) -> int:
-        return len(self.conditions) + len(self.readers)
+        """How many tasks are in `until` or `changed`."""
+        return len(self._conditions) + len(self._readers)
 
     async def until(self, condition: Callable[[], object]) -> bool:
-        """Whether the condition came true, rather than the wait being released."""
-        self.conditions[latch := self._backend.latch()] = condition
+        """Wait for a condition. Returns True if it came true, and False if `release` ended the wait."""
+        woken = self._backend.new_event()
+        self._conditions[woken] = condition
         try:
-            await latch.wait()
-            return latch not in self.conditions
+            await woken.wait()
+            return woken not in self._conditions
         finally:
-            self.conditions.pop(latch, None)
+            self._conditions.pop(woken, None)
 
     async def changed(self) -> None:
-        self.readers[latch := self._backend.latch()] = None
+        """Wait for the next change of any kind."""
+        woken = self._backend.new_event()
+        self._readers[woken] = None
         try:
-            await latch.wait()
+            await woken.wait()
         finally:
-            self.readers.pop(latch, None)
+            self._readers.pop(woken, None)
 
     def wake_readers(self) -> None:
-        if self.readers:
-            for latch in self.readers:
-                latch.set()
-            self.readers.clear()
+        """Wake the tasks in `changed`."""
+        for woken in self._readers:
+            woken.set()
+        self._readers.clear()
 
     def wake(self) -> None:
-        if self.conditions:
-            for latch in [latch for latch, condition in self.conditions.items() if condition()]:
-                del self.conditions[latch]
-                latch.set()
-        self.wake_readers()
+        """Wake the tasks whose conditions are true now, and those in `changed`."""
+        for woken, condition in self._conditions.copy().items():
+            if condition():
+                del self._conditions[woken]
+                woken.set()
+        if self._readers:
+            self.wake_readers()
 
     def release(self) -> None:
-        for latch in self.conditions:
-            latch.set()
+        """Wake every task, because the run has closed."""
+        for woken in self._conditions:
+            woken.set()
         self.wake_readers()

@@ -1,98 +1,80 @@
-"""Puts steps in the journal."""
+"""Appends records to a journal, with a time limit and retries."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import anyio
-from msgspec import Raw
 
-from reactor.core import PlannedMachine, Step
-from reactor.core.codec import encode, name_of_type
 from reactor.errors import JournalConflict, JournalError, describe
 from reactor.journal.protocol import Journal
-from reactor.journal.records import NO_DATA, VERSION, Header, Record
-from reactor.machine.table import Machine
 
-TRIES, PAUSE = 3, 0.1
-
-
-def header_of(machine: Machine[Any], session: str, context: bytes, first: Step[Any]) -> bytes:
-    rows = () if isinstance(machine, PlannedMachine) else machine.rows
-    table = tuple((row.source, row.event, row.target) for row in rows)
-    kind = None if machine.context_type else name_of_type(type(first.snapshot.context))
-    time, state = first.snapshot.time, first.snapshot.state
-    return encode(
-        Header(
-            VERSION,
-            session,
-            machine.name,
-            machine.fingerprint,
-            time,
-            state,
-            Raw(context),
-            first.start,
-            table,
-            kind,
-        )
-    )
-
-
-def record_of(taken: Step[Any], data: bytes, replaced: bool = False) -> bytes:
-    after, event, raw = taken.snapshot, taken.event, Raw(data) if data else NO_DATA
-    return encode(
-        Record(
-            after.seq,
-            after.time,
-            event.name,
-            after.state,
-            raw,
-            event.token,
-            taken.start,
-            taken.kind,
-            replaced,
-        )
-    )
+TRIES = 3
+PAUSE = 0.1  # Seconds before the second try. Each later pause is longer by as much.
 
 
 class Writer:
-    """Writes inline if the journal can; if not, each append is shielded, time-limited and tried again."""
+    """One run's use of its journal. Every failure to append leaves it as a `JournalError`.
 
-    __slots__ = ("_inline", "_journal", "_timeout", "lock")
+    Args:
+        journal: The journal.
+        timeout: Seconds that one try at an append, or closing, may take.
+    """
+
+    __slots__ = ("_append_nowait", "_journal", "_timeout")
 
     def __init__(self, journal: Journal, timeout: float | None) -> None:
-        self._journal, self._timeout = journal, timeout or math.inf
-        self._inline = getattr(journal, "append_nowait", None)
-        self.lock: anyio.Lock | None = None
+        self._journal = journal
+        self._timeout = timeout or math.inf
+        self._append_nowait = getattr(journal, "append_nowait", None)
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether the journal's writes never wait, so that `append_inline` can be used."""
+        return self._append_nowait is not None
 
     async def open(self) -> Sequence[bytes]:
-        self.lock = None if self._inline else anyio.Lock(fast_acquire=True)
+        """Become the journal's writer, and return its lines."""
         return await self._journal.open()
 
-    async def append(self, seq: int, record: bytes) -> None:
+    def append_inline(self, seq: int, record: bytes) -> None:
+        assert self._append_nowait is not None
         try:
-            if self._inline:
-                self._inline(seq, record)
-            else:
-                await self._keep_trying(seq, record)
+            self._append_nowait(seq, record)
         except JournalError:
             raise
         except Exception as error:
-            message = f"{self._journal}: record {seq} could not be written: {describe(error)}"
-            raise JournalError(message) from error
+            raise self.failure(seq, error) from error
+
+    async def append(self, seq: int, record: bytes) -> None:
+        if self.is_inline:
+            self.append_inline(seq, record)
+            return
+        try:
+            await self._keep_trying(seq, record)
+        except JournalError:
+            raise
+        except Exception as error:
+            raise self.failure(seq, error) from error
 
     async def close(self) -> None:
         with anyio.move_on_after(self._timeout, shield=True):
             await self._journal.close()
 
+    def failure(self, seq: int, cause: BaseException) -> JournalError:
+        """The error that says that a record could not be written."""
+        return JournalError(f"{self._journal}: record {seq} could not be written: {describe(cause)}")
+
     async def _keep_trying(self, seq: int, record: bytes) -> None:
+        """Repeating an append is safe: a journal accepts the same record twice."""
         for attempt in range(TRIES):
             try:
+                # Shielded, since a write that is cancelled halfway may or may not have been stored.
                 with anyio.CancelScope(shield=True) as scope:
                     if attempt:
                         await anyio.sleep(PAUSE * attempt)
                     scope.deadline = anyio.current_time() + self._timeout
-                    return await self._journal.append(seq, record)
+                    await self._journal.append(seq, record)
+                    return
                 raise TimeoutError(f"no answer in {self._timeout:g} s")
             except Exception as error:
                 if isinstance(error, JournalConflict) or attempt == TRIES - 1:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import anyio
 
+from reactor import wall_clock
 from reactor.testing.waiting import frames_of, own_wait
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class VirtualClock:
         self._patience, self._epoch = patience, epoch
         self._start = self._now = 0.0
         self._threads = 0
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
 
     @property
     def now(self) -> float:
@@ -106,10 +107,11 @@ class VirtualClock:
             return future
 
         epoch = round(time.time()) if self._epoch is None else self._epoch
+        earlier_offset = wall_clock.set_offset(loop, epoch - self._start)
+        self._undo.append(lambda: wall_clock.set_offset(loop, earlier_offset))
         self._patch(selector, select=select_or_jump)
         self._patch(
             loop, time=lambda: self._now, call_at=call_unless_never, run_in_executor=counted_in_executor,
-            reactor_epoch=epoch - self._start,
             _clock_resolution=1e-6,  # With a finer one, float rounding stops the clock after a virtual year.
         )  # fmt: skip
 

@@ -190,8 +190,8 @@ def once(s: Seen) -> str | None:
         jobs = s.step.snapshot.plan.jobs.values()
         again += [job.subject.call.id for job in jobs if job.kind == "tool" and job.idempotent]
     for call in s.new.calls if again else ():
-        traits = s.new.settings.traits_of(call.call.name)
-        if call.call.id in again and not (traits and (traits.idempotent or traits.host)):
+        options = s.new.settings.options_of(call.call.name)
+        if call.call.id in again and not (options and (options.idempotent or options.host)):
             return f"call {call.call.id!r} of {call.call.name} starts a second time"
     for message in s.added:
         began = message.call_id in s.memory.started and message.call_id not in s.stop.unstarted

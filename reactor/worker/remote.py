@@ -9,14 +9,14 @@ from reactor.agent.pure.messages import Image
 from reactor.agent.requests import WhenBusy
 from reactor.agent.result import OutputT, Result, result_of
 from reactor.agent.saved import Recording, Saved, load
-from reactor.agent.turn import interrupt_event
+from reactor.core import tokens
 from reactor.errors import BuildError, Busy, Closed, JournalError
 from reactor.journal.file import FileJournal
 from reactor.journal.protocol import Journal
 from reactor.machine.types import Event
 from reactor.suggestions import checks_keywords
 from reactor.worker import wire
-from reactor.worker.follower import records_in
+from reactor.worker.replica import records_in
 
 
 class RemoteTurn(Generic[OutputT]):
@@ -46,7 +46,7 @@ class RemoteTurn(Generic[OutputT]):
 
     async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
         """End this turn only; queued turns go on."""
-        await self._session._post(interrupt_event(reason, delivered, self.id))
+        await self._session._post(requests.interrupt(reason, delivered, self.id))
 
 
 class RemoteSession(Generic[OutputT]):
@@ -91,7 +91,7 @@ class RemoteSession(Generic[OutputT]):
 
     async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
         """End the running turn and those queued, keeping their messages."""
-        await self._post(interrupt_event(reason, delivered, None))
+        await self._post(requests.interrupt(reason, delivered, None))
 
     async def approve(self, id: str) -> None:
         """Let a waiting call run. Raises `LookupError` if no approval has this id."""
@@ -145,7 +145,7 @@ class RemoteSession(Generic[OutputT]):
             raise LookupError(f"this store has no session {self.id!r}; is it the workers' store?")
         return records
 
-    async def _post(self, event: Event) -> wire.Receipt:
+    async def _post(self, event: Event) -> wire.Ack:
         return await wire.post(self._link, wire.Request(wire.pack(event)))
 
     async def _answer(self, event: Event) -> None:
@@ -173,5 +173,5 @@ async def _copy(source: Journal, lines: Sequence[bytes], target: FileJournal) ->
     finally:
         await target.close()
     for token in {token for record, _ in Recording(records) for token in record.start}:
-        if token.startswith("tool:") and (lines := await source.child(token).read()):
+        if tokens.kind_of(token) == tokens.TOOL and (lines := await source.child(token).read()):
             await _copy(source.child(token), lines, target.child(token))

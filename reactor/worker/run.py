@@ -1,36 +1,73 @@
-"""`Run`: a session's deterministic half. It has no clock and no I/O, and runs none of the agent's code."""
+"""`Run`: the scheduler's shell for an outside engine. It has no clock and no I/O, and runs no user code.
 
-import contextlib
+It is the counterpart of `runtime/loop.py`. Where the live loop carries out a command itself, a `Run` turns
+it into an order for a worker:
+
+| command | becomes |
+|---|---|
+| `Write` | a `write` order, shared with any other records that are waiting |
+| `StartJob`, `CancelJob` | a `job` order, and its cancellation |
+| `RunBeforeHooks`, `CancelBeforeHooks` | a `decide` order, and its cancellation |
+| `RunAfterHooks` | an `observe` order, which nothing waits for |
+| `Handled` | the answer to a request |
+
+Every order is a round trip, so a `Run` does not wait for each write before its next event. It tells the
+scheduler at once that the record is written. That is safe because nothing leaves a `Run` early: `Orders`
+holds back each order, and `_acks` each answer, until the journal has every record that came before it.
+
+An engine replays a run's history, and expects the same orders in the same sequence. So a change here or in
+the scheduler must keep that sequence for the runs that an earlier release began.
+"""
+
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from reactor.agent import work
-from reactor.agent.driver import AgentDriver
+from reactor.agent import requests
+from reactor.agent.policy import REPLIES, AgentPolicy, PartialResult, is_own_tool
 from reactor.agent.pure.conversation import Conversation
-from reactor.agent.pure.events import Incoming, InitialContext, Stop
+from reactor.agent.pure.events import Incoming, InitialContext
 from reactor.agent.pure.inbox import is_repeat
-from reactor.agent.pure.planning import resumed_event
 from reactor.agent.pure.table import TURN_TABLE
 from reactor.agent.saved import load
-from reactor.agent.stamping import stamp
-from reactor.core import Snapshot, Timer, begin, resolve, skip, step
+from reactor.core import Snapshot, Timer, begin, tokens
 from reactor.core.codec import decode, encode
-from reactor.core.stepping import foresee, is_stale
-from reactor.errors import Busy, Closed, DataError, JournalError
+from reactor.core.commands import (
+    CancelBeforeHooks,
+    CancelJob,
+    Command,
+    Envelope,
+    Fail,
+    Handled,
+    Origin,
+    Ruling,
+    RunAfterHooks,
+    RunBeforeHooks,
+    StartJob,
+    Write,
+)
+from reactor.core.scheduler import HookedEvents, Scheduler
+from reactor.errors import Busy, DataError, JournalError
+from reactor.journal.records import header_of, record_of
 from reactor.machine.five_rows import IDLE, TOOL_CALL
 from reactor.machine.types import INTERRUPT, Event
-from reactor.runtime.mailbox import Letter, Mailbox, Origin
-from reactor.runtime.writer import header_of, record_of
 from reactor.worker import wire
 from reactor.worker.orders import WORK, Orders
-from reactor.worker.wire import Errand, Made, Order, Profile, Receipt, Report, Request, Status, Ticket
+from reactor.worker.wire import Ack, Order, OrderBody, Profile, Progress, Report, Request, Status, Ticket
 
+# The events that a request may carry, and the queue that each goes to.
 _ORIGINS: dict[str, Origin] = {
     "message_accepted": "user",
     INTERRUPT: "interrupt",
     **dict.fromkeys(("approved", "refused", "tool_result", "compacted", "approval_needed"), "result"),
 }
+
+
+class _RemotePolicy(AgentPolicy):
+    def deadline(self, token: str, timer: Timer) -> float | None:
+        if timer.event == "stall_timeout":
+            return None  # Only the worker sees the model's chunks, so it reports a stall itself.
+        return super().deadline(token, timer)
 
 
 class Run:
@@ -52,28 +89,28 @@ class Run:
         self, session: str, records: Sequence[bytes], profile: bytes, now: float, handed_over_at: int | None
     ) -> None:
         self.winding_down = False
-        self._profile: Profile = decode(profile, Profile)
-        self._mailbox = Mailbox()
-        self._deciding: Letter | None = None
-        self._made: dict[str, Made] = {}
-        self._fired: set[str] = set()
-        self._preempted: list[str] = []
-        self._senders: dict[Letter, Ticket] = {}
-        self._providers: dict[str, Ticket] = {}
-        self._receipts: list[tuple[int, Ticket, Receipt]] = []
+        self._providers: dict[str, Ticket] = {}  # The host's results that a worker's hooks are reviewing.
+        self._acks: list[tuple[int, Ticket, Ack]] = []  # Each waits for the journal to reach its number.
+        self._planned_at: dict[str, int] = {}  # The record that named each job that has yet to be ordered.
+
+        agent: Profile = decode(profile, Profile)
         saved = load(records).snapshot if records else None
-        first = begin(TURN_TABLE, seed := InitialContext(self._profile.settings), now)
-        self._snapshot: Snapshot[Conversation] = saved or first.snapshot
-        self._orders, self._now = Orders(saved), max(now, self._snapshot.time)
+        initial = InitialContext(agent.settings)
+        first = begin(TURN_TABLE, initial, now)
+        snapshot = saved or first.snapshot
+        self._now = max(now, snapshot.time)
+        self._orders = Orders(saved)
+        self._policy = _RemotePolicy(TURN_TABLE, agent.settings, journalled=True)
+
+        # A run hands over only between jobs, so those in its last plan have not begun.
+        is_handed_over = snapshot.seq == handed_over_at
+        to_start = snapshot.plan.jobs if is_handed_over else {}
+        self._policy.not_started.update(token for token, job in to_start.items() if is_own_tool(job))
+        self._scheduler = Scheduler(self._policy, _hooked_events(agent), snapshot, to_start)
         if saved is None:
-            self._orders.write(header_of(TURN_TABLE, session, encode(seed), first), first.snapshot)
-        elif saved.seq == handed_over_at:
-            for token in saved.plan.jobs:
-                self._order_job(token)
-        else:
-            self._resume()
-            for token in saved.plan.jobs:
-                self._cut_off(token)
+            self._orders.write(header_of(TURN_TABLE, session, encode(initial), first), snapshot)
+        elif not is_handed_over:
+            self._carry_out(self._scheduler.resume(self._now))
 
     @property
     def seq(self) -> int:
@@ -83,245 +120,250 @@ class Run:
     @property
     def deadline(self) -> float | None:
         """When the next timer is due."""
-        return min((timer.deadline for timer in self._timers().values()), default=None)
+        return self._scheduler.next_deadline()
 
     @property
     def drained(self) -> bool:
         """Whether the journal holds everything, so that another run can take over."""
-        return not (self._orders or self._mailbox or self._deciding or self._providers or self._preempted)
+        return self._scheduler.is_idle and not (self._orders or self._providers)
 
     @property
     def idle(self) -> bool:
         """Whether it is `drained` and no turn is running, so that it can simply end."""
         return self.drained and self._snapshot.state == IDLE
 
+    @property
+    def _snapshot(self) -> Snapshot[Conversation]:
+        """The run after its last step, which the journal may not have yet."""
+        return self._scheduler.snapshot
+
     def admit(self, request: bytes) -> None:
         """Check a request before `post`. It changes nothing.
+
+        Args:
+            request: What a link's `post` was given.
 
         Raises:
             Busy: Try again shortly: the queue is full, or the run is about to hand over.
             DataError: It is not a request.
         """
-        packed, c = decode(request, Request).event, self._snapshot.context
+        packed = decode(request, Request).event
         if packed is None:
             return
         if packed.name not in _ORIGINS or not packed.data:
             raise DataError(f"{packed.name!r} cannot be sent to a session")
-        data, limit = packed.unpack().data, c.settings.limits.max_queued
+        c, data = self._snapshot.context, packed.unpack().data
         if isinstance(data, Incoming) and data.mode != "reject" and not is_repeat(c, data):
-            full = limit is not None and len(c.inbox) + len(self._mailbox.user) >= limit
-            if full or (self.winding_down and not self._orders.any_of(*WORK, "decide")):
+            about_to_hand_over = self.winding_down and not self._orders.any_of(*WORK, "decide")
+            if about_to_hand_over or not self._scheduler.has_room(c.settings.limits.max_queued):
                 raise Busy("the session has no room for a message now")
 
     def post(self, request: bytes, now: float) -> Ticket:
-        """Take a request that `admit` let through. The ticket's `answer` is set once it is journalled."""
+        """Take a request that `admit` let through.
+
+        Args:
+            request: What a link's `post` was given.
+            now: Seconds since the epoch.
+
+        Returns:
+            A ticket, whose `answer` is set once the journal holds what came of the request.
+        """
+        self._now = max(now, self._now)
         asked: Request = decode(request, Request)
-        ticket, self._now = Ticket(), max(now, self._now)
+        ticket = Ticket()
         if asked.event is None:
-            if asked.made and any(job.token == asked.token for job in self._orders.running.values()):
-                self._made[asked.token] = asked.made
-            self._answer(ticket, Receipt(True))
-        elif (event := asked.event.unpack()).name == "tool_result":
-            token, waiting = f"tool:{event.data.call_id}", self._snapshot.context.host_calls
-            if token in self._providers or all(call.id != event.data.call_id for call in waiting):
-                self._answer(ticket, Receipt(False))
-            else:
-                self._providers[token] = ticket
-                self._orders.add(Errand("provide", self._snapshot.seq, token, asked.event))
-        else:
-            if event.name == "approved":  # It may have waited for a worker until past the approval's timeout.
-                self._ring()
-            self._senders[self._post(event, _ORIGINS[event.name])] = ticket
+            if asked.made and any(body.token == asked.token for body in self._orders.running.values()):
+                self._note_progress(asked.token, asked.made)
+            self._acknowledge(ticket, Ack(True))
+            return ticket
+
+        event = asked.event.unpack()
+        if event.name == "tool_result":
+            self._review_provided_result(event, ticket)
+            return ticket
+        if event.name == "approved":
+            # With no worker to run it, the run may not have been woken at the approval's timeout.
+            self._carry_out(self._scheduler.fire_timers(self._now))
+        self._carry_out(self._scheduler.post(Envelope(event, _ORIGINS[event.name], ticket), self._now))
         return ticket
 
     def query(self, question: bytes) -> bytes:
-        """Answer a link's `query`. It changes nothing."""
-        written = self._orders.written
-        idle = written is not None and wire.is_idle(written)
-        turn, c = decode(question, int), written.context if written else None
-        over = c is not None and (turn > len(c.accepted) or c.endings.find(turn) is not None)
-        alone = not any(errand.token.startswith("tool:") for errand in self._orders.dying.values())
+        """Answer a link's `query`. It changes nothing.
+
+        Args:
+            question: What the link's `query` was given.
+        """
+        turn, written = decode(question, int), self._orders.written
+        idle = over = False
+        if written:
+            idle = wire.is_idle(written)
+            over = turn > len(written.context.accepted) or written.context.endings.find(turn) is not None
+        alone = all(tokens.kind_of(body.token) != tokens.TOOL for body in self._orders.cancelled.values())
         return encode(Status(self.seq, idle, over, alone))
 
     def finish(self, key: str, outcome: bytes | None, now: float) -> None:
-        """Take what `Worker.perform` gave for an order, or None if it was lost or cancelled.
+        """An order has ended.
+
+        Args:
+            key: The order's key.
+            outcome: What `Worker.perform` returned, or None if the order was lost or cancelled.
+            now: Seconds since the epoch.
 
         Raises:
             JournalError: Something else has written to the journal. The run cannot go on.
         """
         self._now = max(now, self._now)
-        if self._orders.dying.pop(key, None):
+        if self._orders.cancelled.pop(key, None):
             return
-        errand = self._orders.running.pop(key)
+        body = self._orders.running.pop(key)
         if outcome is None:
-            if errand.kind == "job":
-                self._cut_off(errand.token)
+            if body.kind == "job":
+                self._scheduler.job_lost(body.token, "the loss of its worker")
             else:
-                self._orders.again(errand)
+                self._orders.repeat(body)
             return
+
         report: Report = decode(outcome, Report)
         if report.fatal:
             raise JournalError(report.fatal)
-        if report.profile:
-            self._profile = report.profile
+        if report.profile:  # It is a write's report. A newly deployed worker may have made it.
+            self._policy.settings = report.profile.settings
+            self._scheduler.hooked = _hooked_events(report.profile)
             self._orders.wrote()
-        elif errand.kind == "decide":
-            self._decided(report)
-        elif errand.kind in WORK:
-            self._worked(errand, report)
+        elif body.kind == "decide":
+            self._hooks_answered(body, report)
+        elif body.kind in WORK:
+            self._job_reported(body, report)
 
     def advance(self, now: float) -> tuple[list[Order], list[str]]:
-        """Take every event that can be taken. Returns the orders to start and the keys of those to cancel."""
+        """Take every event that can be taken.
+
+        Args:
+            now: Seconds since the epoch.
+
+        Returns:
+            The orders to start, and the keys of those to cancel.
+        """
         self._now = max(now, self._now)
-        while letter := self._next_letter():
-            self._handle(letter)
-        stopping = bool(self._mailbox.holds or (self._deciding and self._deciding.stops))
-        if self._preempted and not stopping:  # Earlier events took away the row foreseen for the interrupt.
-            while self._preempted:
-                self._cut_off(self._preempted.pop())
-            return self.advance(now)
-        between_jobs = not self._orders.any_of(*WORK)
-        changed = self._profile.settings != self._snapshot.context.settings
-        if changed and between_jobs and self._snapshot.state != TOOL_CALL and not self._deciding:
-            self._resume()
-            return self.advance(now)
-        while self._receipts and self._receipts[0][0] <= self.seq:
-            _, ticket, receipt = self._receipts.pop(0)
-            ticket.answer = encode(receipt)
-        return self._orders.take(hold_jobs=stopping or (self.winding_down and between_jobs))
+        scheduler, orders = self._scheduler, self._orders
+        while True:
+            self._carry_out(scheduler.fire_timers(self._now))
+            commands = scheduler.advance(self._now)
+            self._carry_out(commands)
+            if not (commands or self._post_new_settings()):
+                break
 
-    # Events
+        while self._acks and self._acks[0][0] <= self.seq:
+            _, ticket, ack = self._acks.pop(0)
+            ticket.answer = encode(ack)
+        about_to_hand_over = self.winding_down and not orders.any_of(*WORK)
+        start, cancel = orders.take(hold_jobs=scheduler.is_stopping or about_to_hand_over)
+        for body in orders.running.values():
+            if body.kind == "job":
+                self._policy.not_started.discard(body.token)
+        return start, cancel
 
-    def _post(self, event: Event, origin: Origin) -> Letter:
-        letter = Letter(event, origin)
-        if origin in ("interrupt", "timeout") or event.name == "aborted":
-            with contextlib.suppress(Exception):  # It is met again when the event is handled.
-                if (survivors := foresee(TURN_TABLE, self._snapshot, event, self._now)) is not None:
-                    letter.stops = True
-                    ended = self._orders.cancel(lambda e: e.kind == "job" and e.token not in survivors)
-                    self._preempted += [errand.token for errand in ended]
-        self._mailbox.put(letter)
-        return letter
+    # Commands
 
-    def _timers(self) -> dict[str, Timer]:
-        """Only the worker hears a stall; and once a job has finished, its hooks have their own timeouts."""
-        return {
-            token: timer
-            for token, timer in self._snapshot.plan.timers.items()
-            if token not in self._fired
-            and timer.event != "stall_timeout"
-            and not self._made.get(token.rpartition("/")[0], Made()).finished
-        }
+    def _carry_out(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            match command:
+                case Write():
+                    self._write(command)
+                case Handled():
+                    self._answer(command)
+                case StartJob():
+                    self._order_job(command)
+                case RunBeforeHooks():
+                    self._order_hooks(command.event)
+                case CancelBeforeHooks():
+                    self._orders.drop(lambda body: body.kind == "decide")
+                case RunAfterHooks():
+                    self._orders.observe(self._snapshot.seq)
+                    self._scheduler.after_hooks_finished(command.envelope)
+                case Fail():
+                    raise command.error
+        cancelled = [command.token for command in commands if isinstance(command, CancelJob)]
+        if cancelled:
+            self._orders.drop(lambda body: body.kind == "job" and body.token in cancelled)
 
-    def _ring(self) -> None:
-        for token, timer in sorted(self._timers().items(), key=lambda item: item[1].deadline):
-            if timer.deadline <= self._now:
-                self._fired.add(token)
-                self._post(Event(timer.event, timer.data, token), "timeout")
+    def _write(self, write: Write) -> None:
+        taken = write.step
+        self._orders.write(record_of(taken, write.data, write.replaced), taken.snapshot)
+        self._scheduler.written()
+        self._planned_at.update(dict.fromkeys(taken.start, taken.snapshot.seq))
+        self._orders.drop(lambda body: body.kind in WORK and body.token in taken.cancel)
+        for token in taken.cancel:
+            self._planned_at.pop(token, None)
+            if token in self._providers:
+                self._acknowledge(self._providers.pop(token), Ack(False))
 
-    def _next_letter(self) -> Letter | None:
-        self._ring()
-        if letter := self._deciding:
-            if letter.stops or not self._mailbox.has_stop():
-                return self._mailbox.take_user(AgentDriver.unseen)
-            self._orders.drop(lambda errand: errand.kind == "decide")
-            self._deciding = None
-            self._mailbox.overtake(letter, deniable := letter.event.name in self._profile.deniable)
-            if not deniable:
-                self._commit(self._stamped(letter.event), letter)
-        return self._mailbox.take(self._snapshot.plan.due)
-
-    def _handle(self, letter: Letter) -> None:
-        snapshot, event = self._snapshot, letter.event
-        if is_stale(snapshot, event):
-            return self._commit(Event(event.name, None, event.token), letter)
-        event = self._stamped(event)
-        hooked = (snapshot.state, event.name) in self._profile.deciding
-        if not (hooked and resolve(TURN_TABLE, snapshot, event, self._now)):
-            return self._commit(event, letter)
-        self._deciding = letter
-        replying = (event.token or "") if event.name in work.REPLIES else ""
-        self._orders.add(Errand("decide", snapshot.seq, replying, wire.pack(event)))
-
-    def _decided(self, report: Report) -> None:
-        letter, self._deciding = self._deciding, None
-        assert letter
-        event = report.event.unpack() if report.event else letter.event
-        self._commit(self._stamped(event), letter, report.replaced)
-        if report.then:
-            self._post(report.then.unpack(), "raised")
-
-    def _stamped(self, event: Event) -> Event:
-        unbegun = {errand.token for errand, _ in self._orders.waiting if errand.kind == "job"}
-        return stamp(self._snapshot.context, event, self._made, unbegun)
-
-    def _commit(self, event: Event, letter: Letter | None = None, replaced: bool = False) -> None:
-        before, taken = self._snapshot, None
-        try:
-            taken = step(TURN_TABLE, before, event, self._now)
-        except Exception as error:
-            if letter is None or letter.origin == "due":
-                raise
-            if letter.origin == "timeout":
-                taken = skip(before, event, self._now)
-            elif letter.origin == "result" and letter not in self._senders and event.token:
-                failure = work.failure(before.plan.jobs[event.token], error)
-                self._post(replace(failure, token=event.token), "raised")
-        if taken:
-            echo = letter and letter.origin == "due" and event.name in AgentDriver.echoes and not replaced
-            data = b"" if event.data is None or echo else encode(event.data)
-            observed = bool(taken.route) and (before.state, event.name) in self._profile.observed
-            self._snapshot = taken.snapshot
-            self._orders.write(record_of(taken, data, replaced), taken.snapshot, observed)
-            self._retire(taken.cancel)
-            for token in taken.start:
-                self._order_job(token)
-        if letter and (ticket := self._senders.pop(letter, None)):
-            message = event.data.then if isinstance(event.data, Stop) else event.data
-            number = (
-                self._snapshot.context.accepted.find(message.id) if isinstance(message, Incoming) else None
-            )
-            self._answer(ticket, Receipt(bool(taken and taken.route), number))
-
-    def _answer(self, ticket: Ticket, receipt: Receipt) -> None:
-        self._receipts.append((self._snapshot.seq, ticket, receipt))
-
-    def _resume(self) -> None:
-        if event := resumed_event(self._snapshot.state, self._snapshot.context, self._profile.settings):
-            self._commit(event)
-
-    # Jobs
-
-    def _order_job(self, token: str) -> None:
-        job = self._snapshot.plan.jobs[token]
-        if job.kind == "approval":  # A user's request answers it.
+    def _answer(self, handled: Handled) -> None:
+        if handled.envelope.sender is None:
             return
-        self._orders.add(Errand("job", self._snapshot.seq, token), job.idempotent)
+        incoming = requests.incoming_of(handled.envelope.event)
+        number = self._snapshot.context.accepted.find(incoming.id) if incoming else None
+        self._acknowledge(handled.envelope.sender, Ack(handled.error is None, number))
 
-    def _worked(self, errand: Errand, report: Report) -> None:
-        made = report.made or Made()
-        if report.event:
-            event = replace(report.event.unpack(), token=errand.token)
-            made = replace(made, finished=event.data) if event.name in work.REPLIES else made
-            letter = self._post(event, "result")
-            if errand.kind == "provide":
-                self._senders[letter] = self._providers.pop(errand.token)
-        self._made[errand.token] = made
+    def _acknowledge(self, ticket: Ticket, ack: Ack) -> None:
+        self._acks.append((self._snapshot.seq, ticket, ack))
 
-    def _cut_off(self, token: str) -> None:
-        job = self._snapshot.plan.jobs.get(token)
-        if job and job.idempotent:
-            self._order_job(token)
-        elif job:
-            error = Closed(f"the work {token!r} was cut off with its worker, and is not idempotent")
-            self._post(replace(work.lost(job, error), token=token), "result")
+    def _order_job(self, start: StartJob) -> None:
+        seq = self._planned_at.pop(start.token, self._snapshot.seq)
+        if start.job.kind != tokens.APPROVAL:  # A user's request answers that.
+            self._orders.add(OrderBody("job", seq, start.token), repeatable=start.job.idempotent)
 
-    def _retire(self, tokens: Sequence[str]) -> None:
-        plan, calls = self._snapshot.plan, self._snapshot.context.calls
-        self._orders.drop(lambda errand: errand.kind in WORK and errand.token in tokens)
-        self._fired.intersection_update(plan.timers)
-        wanted = {*plan.jobs, *(f"tool:{call.call.id}" for call in calls)}  # A timed-out call has its usage.
-        self._made = {token: made for token, made in self._made.items() if token in wanted}
-        for token in tokens:
-            if ticket := self._providers.pop(token, None):
-                self._answer(ticket, Receipt(False))
+    def _order_hooks(self, event: Event) -> None:
+        # With the model job's token, the worker can report a reply that a hook has changed so far.
+        token = event.token if event.name in REPLIES else None
+        self._orders.add(OrderBody("decide", self._snapshot.seq, token or "", wire.pack(event)))
+        self._scheduler.hooks_waiting()  # A round trip is a wait.
+
+    # Reports and requests
+
+    def _hooks_answered(self, body: OrderBody, report: Report) -> None:
+        packed = report.event or body.event
+        assert packed
+        abort = report.then.unpack() if report.then else None
+        self._scheduler.before_hooks_finished(Ruling(packed.unpack(), report.replaced, abort=abort))
+        # Its step is taken now, so that requests that arrive with this report meet the state after it.
+        self._carry_out(self._scheduler.advance(self._now))
+
+    def _job_reported(self, body: OrderBody, report: Report) -> None:
+        event = report.event.unpack() if report.event else None
+        progress = report.made or Progress()
+        if event and event.name in REPLIES:
+            progress = replace(progress, finished=event.data)
+        self._note_progress(body.token, progress)
+        if body.kind == "job":
+            self._carry_out(self._scheduler.job_ended(body.token, event))
+        elif event:
+            envelope = Envelope(replace(event, token=body.token), "result", self._providers.pop(body.token))
+            self._carry_out(self._scheduler.post(envelope, self._now))
+
+    def _note_progress(self, token: str, progress: Progress) -> None:
+        self._policy.partial_results[token] = PartialResult(progress.text, progress.finished, progress.spent)
+
+    def _review_provided_result(self, event: Event, ticket: Ticket) -> None:
+        """The host has a call's result. A worker must show it to the `after_tool` hooks first."""
+        call_id = event.data.call_id
+        token = tokens.for_tool(call_id)
+        if token in self._providers or all(call.id != call_id for call in self._snapshot.context.host_calls):
+            self._acknowledge(ticket, Ack(False))
+        else:
+            self._providers[token] = ticket
+            self._orders.add(OrderBody("provide", self._snapshot.seq, token, wire.pack(event)))
+
+    def _post_new_settings(self) -> bool:
+        """Journal a newly deployed agent's settings, once nothing is under way that the old ones began."""
+        snapshot = self._snapshot
+        if self._policy.settings == snapshot.context.settings:
+            return False
+        if self._orders.any_of(*WORK) or snapshot.state == TOOL_CALL or self._scheduler.current:
+            return False
+        self._scheduler.post(Envelope(Event("resumed", self._policy.settings), "raised"), self._now)
+        return True
+
+
+def _hooked_events(profile: Profile) -> HookedEvents:
+    return HookedEvents(frozenset(profile.deciding), frozenset(profile.observed))

@@ -69,7 +69,7 @@ class Profile(Struct, frozen=True):
     deniable: list[str]
 
 
-class Made(Struct, frozen=True, omit_defaults=True):
+class Progress(Struct, frozen=True, omit_defaults=True):
     """What a job has made that the journal does not yet hold."""
 
     text: str = ""
@@ -77,7 +77,7 @@ class Made(Struct, frozen=True, omit_defaults=True):
     spent: Usage | None = None
 
 
-class Errand(Struct, frozen=True, omit_defaults=True):
+class OrderBody(Struct, frozen=True, omit_defaults=True):
     """An order's body. It is for the journal as it stands after record `seq`."""
 
     kind: Literal["write", "job", "provide", "decide", "observe"]
@@ -88,10 +88,10 @@ class Errand(Struct, frozen=True, omit_defaults=True):
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """What came of an errand."""
+    """What came of an body."""
 
     event: Packed | None = None
-    made: Made | None = None
+    made: Progress | None = None
     replaced: bool = False
     then: Packed | None = None
     profile: Profile | None = None
@@ -103,10 +103,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     event: Packed | None = None
     token: str = ""
-    made: Made | None = None
+    made: Progress | None = None
 
 
-class Receipt(Struct, frozen=True, omit_defaults=True):
+class Ack(Struct, frozen=True, omit_defaults=True):
     """Whether a row took a request's event, and the number of the message if it held one."""
 
     taken: bool
@@ -126,13 +126,13 @@ def is_idle(snapshot: Snapshot[Conversation]) -> bool:
     return snapshot.state == IDLE and not snapshot.context.inbox
 
 
-async def post(link: Link, request: Request) -> Receipt:
+async def post(link: Link, request: Request) -> Ack:
     """Post a request, waiting while the run has no room."""
     pause, body = FIRST_PAUSE, encode(request)
     while True:
         try:
-            receipt: Receipt = decode(await link.post(body), Receipt)
-            return receipt
+            ack: Ack = decode(await link.post(body), Ack)
+            return ack
         except Busy:
             await anyio.sleep(pause)
             pause = min(pause * 2, LONGEST_PAUSE)

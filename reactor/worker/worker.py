@@ -7,35 +7,39 @@ from typing import Any
 
 import anyio
 
-from reactor.agent import work
+from reactor.agent import jobs
 from reactor.agent.agent import Agent
-from reactor.agent.driver import AgentDriver
+from reactor.agent.driver import log_fields
+from reactor.agent.policy import REPLIES, AgentPolicy
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.endings import OUTCOMES
-from reactor.core import Job, Snapshot, resolve
+from reactor.agent.spec import AgentSpec
+from reactor.calling import maybe_await
+from reactor.core import Job, Snapshot, resolve, tokens
 from reactor.core.codec import decode, encode
-from reactor.errors import BuildError, Closed, ReactorWarning
+from reactor.errors import BuildError, Closed, HookFailure, ReactorWarning
 from reactor.journal.store import Store
 from reactor.machine.types import Event
 from reactor.runtime.backends import current_backend
-from reactor.runtime.driver import Work
+from reactor.runtime.hook_calls import run_after_hooks, run_before_hooks
 from reactor.runtime.log import bound_log, log_step, log_warning
-from reactor.runtime.ruling import rule
-from reactor.runtime.tasks import Crew, Task, is_failure
-from reactor.runtime.verdicts import HookFailure, call_hook, maybe_await
-from reactor.worker.follower import Follower, records_in
-from reactor.worker.site import RemoteSite
-from reactor.worker.wire import Errand, Link, Made, Profile, Report, pack
+from reactor.runtime.loop import Work
+from reactor.runtime.tasks import Task, TaskSet, is_error
+from reactor.worker.job_context import RemoteJobContext
+from reactor.worker.replica import JournalReplica, records_in
+from reactor.worker.wire import Link, OrderBody, Profile, Progress, Report, pack
 
 KEPT_SESSIONS = 256
 
 
-class _Copies:
-    """One session on this worker. Hooks and the log lag behind the jobs, so each follows at its own pace."""
+class _SessionCache:
+    """One session on this worker. `after` hooks and the log lag behind the jobs, so each has a replica."""
 
     def __init__(self, store: Store, session: str) -> None:
         self.journal = store.journal(session)
-        self.current, self.observed, self.logged = (Follower(store.journal(session)) for _ in range(3))
+        self.for_jobs = JournalReplica(store.journal(session))
+        self.for_hooks = JournalReplica(store.journal(session))
+        self.for_log = JournalReplica(store.journal(session))
 
 
 class Worker:
@@ -52,189 +56,217 @@ class Worker:
         self, agent: Agent[Any], store: Store, *, deps: Callable[[str], Any] | None = None, log: Any = None
     ) -> None:
         if not isinstance(agent, Agent):
-            raise BuildError(f"a worker serves an Agent, not {type(agent).__name__}")
+            raise BuildError(f"a worker serves an Agent, so agent must be one, got {type(agent).__name__}")
         if deps is not None and not callable(deps):
-            raise BuildError("each worker builds its own deps, so deps is a function of the session's id")
-        if agent._around_turn:
+            got = type(deps).__name__
+            raise BuildError(
+                f"deps must be a function of the session's id, which each worker calls, got {got}"
+            )
+        self._spec = spec = AgentSpec(agent)
+        if spec.around_turn:
             message = "around_turn hooks do not run on workers, since a turn is in no one process"
             warnings.warn(message, ReactorWarning, stacklevel=2)
-        self._agent, self._store, self._deps, self._log = agent, store, deps, log
-        self._driver = driver = AgentDriver(agent, None, None, True)
-        self._hooks = hooks = agent._transition_hooks
-        self._kept: dict[str, _Copies] = {}  # In order of their last use.
+        self._agent = agent
+        self._store = store
+        self._deps = deps
+        self._log = log
+        self._policy = AgentPolicy(agent.machine, spec.settings, agent.output, journalled=True)
+        self._caches: dict[str, _SessionCache] = {}  # In order of their last use.
+        hooked = spec.transition_hooks.hooked_events
         self._profile = Profile(
-            agent._settings,
-            sorted(hooks.deciding),
-            sorted({(route.source, route.row.event) for route in hooks.after}),
-            [name for name in agent.machine.events if driver.deniable(Event(name))],
+            spec.settings,
+            deciding=sorted(hooked.before),
+            observed=sorted(hooked.after),
+            deniable=[name for name in agent.machine.events if self._policy.can_deny(Event(name))],
         )
 
     async def open(self, session: str) -> tuple[int, bytes]:
-        """How many records a new `Run` must be given, and its profile."""
+        """What a new `Run` needs.
+
+        Args:
+            session: The session's id.
+
+        Returns:
+            How many of its journal's records the run must be given, and its `profile`.
+        """
         return len(await self._store.journal(session).read()), encode(self._profile)
 
     async def perform(
         self, session: str, order: bytes, link: Link, *, suspended: Callable[[], bool] = bool
     ) -> bytes:
-        """Carry out an order's body, and return the outcome for `Run.finish`. Cancel it to stop the work.
+        """Carry out an order. Cancel this call to stop the work.
 
-        `suspended` then says whether it was the engine that stopped it, rather than the run.
+        Args:
+            session: The session's id.
+            order: The order's `body`.
+            link: The engine's way to the session's run.
+            suspended: Once the call is cancelled, says whether it was the engine that stopped it, as in a
+                deploy, rather than the run.
+
+        Returns:
+            The outcome for `Run.finish`.
         """
-        errand: Errand = decode(order, Errand)
-        if errand.kind == "write":
-            return encode(await self._write(session, errand))
-        if errand.kind == "observe":
-            return encode(await self._observe(session, errand.seq))
-        follower = self._copies(session).current
-        snapshot = await follower.latest(errand.seq)
-        job = snapshot.plan.jobs.get(errand.token)
-        deadline = self._deadline(snapshot, errand.token) if job else None
-        child = self._store.journal(session).child(errand.token)
-        place = Work(session, errand.token, child, deadline, suspended)
-        site = RemoteSite(place, snapshot, link, follower.latest)
-        if errand.kind == "decide":
-            return encode(await self._decide(site, errand, snapshot))
-        # With no job, it was cancelled on its way here.
-        return encode(await self._work(site, job, errand) if job else Report())
+        body: OrderBody = decode(order, OrderBody)
+        if body.kind == "write":
+            return encode(await self._write(session, body))
+        if body.kind == "observe":
+            return encode(await self._observe(session, body.seq))
+
+        replica = self._cache(session).for_jobs
+        snapshot = await replica.latest(body.seq)
+        deadline = self._policy.job_deadline(snapshot, body.token)
+        if deadline is not None:
+            deadline -= current_backend().epoch
+        work = Work(session, body.token, self._store.journal(session).child(body.token), deadline, suspended)
+        context = RemoteJobContext(work, snapshot, link, replica.latest)
+        if body.kind == "decide":
+            return encode(await self._decide(context, body, snapshot))
+        job = snapshot.plan.jobs.get(body.token)
+        if job is None:  # It was cancelled on its way here.
+            return encode(Report())
+        return encode(await self._supervise(context, job, body))
 
     # The journal
 
-    def _copies(self, session: str) -> _Copies:
-        copies = self._kept.pop(session) if session in self._kept else _Copies(self._store, session)
-        self._kept[session] = copies
-        if len(self._kept) > KEPT_SESSIONS:
-            del self._kept[next(iter(self._kept))]
-        return copies
+    def _cache(self, session: str) -> _SessionCache:
+        cache = self._caches.pop(session, None) or _SessionCache(self._store, session)
+        self._caches[session] = cache
+        if len(self._caches) > KEPT_SESSIONS:
+            del self._caches[next(iter(self._caches))]
+        return cache
 
-    async def _write(self, session: str, errand: Errand) -> Report:
-        copies, first = self._copies(session), errand.seq + 1
-        journal, new = copies.journal, [bytes(record) for record in errand.records]
-        start = max(errand.seq, 0)  # One record early, to see that the journal reaches this far.
-        found = records_in(await journal.open(start))
+    async def _write(self, session: str, body: OrderBody) -> Report:
+        cache = self._cache(session)
+        journal, records = cache.journal, [bytes(record) for record in body.records]
+        first = body.seq + 1
+        read_from = max(body.seq, 0)  # One record early, to see that the journal reaches this far.
+        found = records_in(await journal.open(read_from))
         try:
-            done = found[first - start :]  # By an attempt whose answer was lost.
-            if start + len(found) < first or done != new[: len(done)]:
+            # An earlier attempt, whose answer was lost, may have written some of them.
+            already = found[first - read_from :]
+            if read_from + len(found) < first or already != records[: len(already)]:
                 why = "do all workers share one store, which nothing else writes to?"
                 return Report(fatal=f"{journal}: record {first} is not the one that this run expects; {why}")
-            for seq, record in enumerate(new[len(done) :], first + len(done)):
+            for seq, record in enumerate(records[len(already) :], first + len(already)):
                 await journal.append(seq, record)
         finally:
             with anyio.move_on_after(self._agent.limits.journal_timeout, shield=True):
                 await journal.close()
-        if log := self._log_for(session):
-            for seq in range(max(first + len(done), 1), first + len(new)):
-                before, taken = await copies.logged.step_to(seq)
-                log_step(log, before.state, taken, self._driver.ids(before, taken), False)
+
+        log = self._log_for(session)
+        if log:
+            for seq in range(max(first + len(already), 1), first + len(records)):
+                before, taken = await cache.for_log.step_to(seq)
+                log_step(log, before.state, taken, log_fields(before, taken), False)
         return Report(profile=self._profile)
 
     def _log_for(self, session: str) -> Any:
         return bound_log(self._log, session, self._agent.machine.name)
 
-    def _warn(self, session: str, failure: HookFailure) -> None:
-        if log := self._log_for(session):
-            log_warning(log, "reactor.hook_failed", failure.cause, hook=str(failure.hook))
+    # `before` and `after` hooks
 
-    # Transition hooks
+    def _hook_logger(self, session: str) -> Callable[[HookFailure], None]:
+        def log_failure(failure: HookFailure) -> None:
+            log_warning(self._log_for(session), "reactor.hook_failed", failure.cause, hook=str(failure.hook))
 
-    async def _decide(self, site: RemoteSite, errand: Errand, snapshot: Snapshot[Conversation]) -> Report:
-        assert errand.event
-        agent, event = self._agent, errand.event.unpack()
-        found = resolve(agent.machine, snapshot, event, _now())
-        if not found or not (hooks := self._hooks.before.get(found[0])):
+        return log_failure
+
+    async def _decide(
+        self, context: RemoteJobContext, body: OrderBody, snapshot: Snapshot[Conversation]
+    ) -> Report:
+        assert body.event
+        event, backend = body.event.unpack(), current_backend()
+        found = resolve(self._agent.machine, snapshot, event, backend.time() + backend.epoch)
+        if found is None:
             return Report()
+        route, transition = found
+        hooks = self._spec.transition_hooks.before.get(route, ())
+        session, timeout = context.work.session_id, self._agent.limits.hook_timeout
 
-        def replaced(new: Event) -> tuple[Event, bytes]:
-            if new.name in work.REPLIES:  # If a later hook is cut short, this is the reply that is kept.
-                site.hold(new.data)
-            return pack(new).unpack(), b""
+        def on_replace(changed: Event) -> None:
+            if changed.name in REPLIES:  # If a later hook is cut short, this is the reply that is kept.
+                context.keep(changed.data)
 
-        async with anyio.create_task_group() as telling:
-            telling.start_soon(site.keep_run_told)
-            ruling = await rule(self._driver, hooks, event, found[1], agent.limits.hook_timeout, replaced)
-            telling.cancel_scope.cancel()
-        if ruling.failure:
-            self._warn(site.work.session_id, ruling.failure)
-        changed = None if ruling.event is event else pack(ruling.event)
-        return Report(changed, replaced=ruling.replaced, then=pack(ruling.then) if ruling.then else None)
+        async with anyio.create_task_group() as group:
+            group.start_soon(context.send_progress)
+            ruling = await run_before_hooks(
+                hooks, self._policy, event, transition, timeout, on_replace, self._hook_logger(session)
+            )
+            group.cancel_scope.cancel()
+        if ruling.cause:  # A live session would hand it to whoever checks the result.
+            log_warning(self._log_for(session), "reactor.hook_failed", ruling.cause, hook="a before hook")
+        return Report(
+            event=None if ruling.event is event else pack(ruling.event),
+            replaced=ruling.replaced,
+            then=pack(ruling.abort) if ruling.abort else None,
+        )
 
     async def _observe(self, session: str, seq: int) -> Report:
-        _, taken = await self._copies(session).observed.step_to(seq)
-        assert taken.route
-        for hook in self._hooks.after.get(taken.route, ()):
-            try:
-                await call_hook(hook, (taken.transition,), self._agent.limits.hook_timeout)
-            except HookFailure as failure:
-                self._warn(session, failure)
+        _, taken = await self._cache(session).for_hooks.step_to(seq)
+        assert taken.route and taken.transition
+        hooks = self._spec.transition_hooks.after.get(taken.route, ())
+        timeout = self._agent.limits.hook_timeout
+        await run_after_hooks(hooks, taken.transition, timeout, self._hook_logger(session))
         return Report()
 
     # Jobs
 
-    async def _work(self, site: RemoteSite, job: Job, errand: Errand) -> Report:
-        token, limits = errand.token, self._agent.limits
-        crew, over, events = Crew(current_backend(), limits.cleanup_timeout), anyio.Event(), []
+    async def _supervise(self, context: RemoteJobContext, job: Job, body: OrderBody) -> Report:
+        """Run a job in a task of its own, so that it is cancelled as it would be in a live session."""
+        limits, session = self._agent.limits, context.work.session_id
+        tasks = TaskSet(current_backend(), limits.cleanup_timeout)
+        ended = anyio.Event()
+        outcomes: list[Event | BaseException | None] = []
 
-        def end_with(event: Event | None) -> None:
-            events.append(event)
-            over.set()
+        def on_done(task: Task, event: Event | None, error: BaseException | None) -> None:
+            if not task.cancelled:
+                outcomes.append(event if error is None else error)
+                ended.set()
+            elif error:
+                log_warning(self._log_for(session), "reactor.cancelled_work_failed", error, work=body.token)
 
-        async def do(_: Task) -> None:
+        async def watch_for_stall(_: Task) -> Event:
+            await context.wait_for_stall(limits.stall_timeout or 0)
+            return Event("stall_timeout")
+
+        # Whichever of these ends first decides the outcome. Sending progress never ends.
+        variables = contextvars.copy_context()
+        async with tasks.backend.hosting():
+            tasks.start(body.token, lambda _: self._run_job(context, job, body), variables, on_done)
+            tasks.start(body.token, lambda _: context.send_progress(), variables, on_done)
+            if job.kind == tokens.MODEL and limits.stall_timeout:
+                tasks.start(body.token, watch_for_stall, variables, on_done)
             try:
-                end_with(await self._do(site, job, errand))
-            except BaseException as error:
-                if not is_failure(error):
-                    raise
-                end_with(work.failure(job, error))
-
-        async def listen(_: Task) -> None:
-            await site.stall(limits.stall_timeout or 0)
-            end_with(Event("stall_timeout"))
-
-        bodies = [do, lambda _: site.keep_run_told()]
-        bodies += [listen] if job.kind == "model" and limits.stall_timeout else []
-        async with crew.backend.hosting():
-            tasks = [crew.start(token, body, contextvars.copy_context()) for body in bodies]
-            try:
-                await over.wait()
-                event, made = events[0], Made("".join(site.chunks), site.finished, site.spent)
+                await ended.wait()
+                progress = Progress("".join(context.chunks), context.finished, context.spent)
             finally:
-                for task in tasks:
+                for task in tasks.tasks:
                     task.cancel()
-                await crew.join(lambda _: None)
-                await site.join_threads(limits.tool_timeout)
-        stopped = event is not None and event.name in OUTCOMES
-        return Report(pack(event) if event else None, made if stopped else Made(spent=made.spent))
+                await tasks.join()
+                # A cancelled call counts as running while its thread does, so that one that runs alone waits.
+                with anyio.move_on_after(limits.tool_timeout, shield=True):
+                    await context.threads.join()
 
-    async def _do(self, site: RemoteSite, job: Job, errand: Errand) -> Event | None:
-        agent = self._agent
+        event = outcomes[0]
+        if isinstance(event, BaseException):
+            if not is_error(event):
+                raise event
+            event = self._policy.failure_event(job, event)
+        if event is None or event.name not in OUTCOMES:
+            progress = Progress(spent=progress.spent)  # The rest matters only if the turn ends here.
+        return Report(pack(event) if event else None, progress)
+
+    async def _run_job(self, context: RemoteJobContext, job: Job, body: OrderBody) -> Event | None:
+        session = context.work.session_id
         try:
-            site.deps = await maybe_await(self._deps(site.work.session_id)) if self._deps else None
+            if self._deps:
+                context.deps = await maybe_await(self._deps(session))
         except Exception as error:
-            if log := self._log_for(site.work.session_id):
-                log_warning(log, "reactor.deps_failed", error)
-            if job.kind not in ("check", "tool"):
+            log_warning(self._log_for(session), "reactor.deps_failed", error)
+            if job.kind not in (tokens.CHECK, tokens.TOOL):
                 raise
             # The model reads a call's error, and this one's text is about the host's own connections.
             raise Closed(f"the worker's deps failed with {type(error).__name__}") from None
-        if errand.event:
-            return await work.review_result(agent, site, job.subject.call, errand.event.unpack().data)
-        if job.kind == "model":
-            return await work.think(agent, site)
-        if job.kind == "respond":
-            return await work.respond(agent, site)
-        if job.kind == "compact":
-            return Event(
-                "compacted", await work.summarise(agent, site, "request") if agent.compaction else None
-            )
-        if job.kind == "check":
-            return await work.check_call(agent, site, job.subject)
-        return await work.run_call(agent, site, job.subject.call)
-
-    def _deadline(self, snapshot: Snapshot[Conversation], token: str) -> float | None:
-        job, timers = snapshot.plan.jobs[token], snapshot.plan.timers.items()
-        ends = [timer.deadline for key, timer in timers if self._driver.covers(key, timer, token, job)]
-        return min(ends) - current_backend().epoch if ends else None
-
-
-def _now() -> float:
-    backend = current_backend()
-    return backend.time() + backend.epoch
+        if body.event:  # The host has provided this call's result.
+            return await jobs.review_result(self._spec, context, job.subject.call, body.event.unpack().data)
+        return await jobs.run_job(self._spec, context, job)

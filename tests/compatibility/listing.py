@@ -24,7 +24,7 @@ def public_modules():
 
 
 def of_function(name, function):
-    yield f"{name}(){' async' * inspect.iscoroutinefunction(inspect.unwrap(function))}"
+    yield f"{name}(){' async' * inspect.iscoroutinefunction(function)}"
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:

@@ -1,16 +1,14 @@
 """The schedule: a cron line in a time zone, or an interval."""
 
-import asyncio
 import dataclasses
 import math
-import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from datetime import UTC, datetime, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import anyio
 
-from reactor import BuildError
+from reactor import BuildError, wall_clock
 from reactor_handlers.extras import needs_extra
 from reactor_handlers.triggers.firing import Firing, Said, awaited, completed, fingerprint
 
@@ -65,7 +63,7 @@ class _Cron:
 
         self._line, self._zone = line, zone
         try:
-            next(self._ticks(_now()))
+            next(self._ticks(wall_clock.now()))
         except (CronSimError, StopIteration, AttributeError) as error:
             raise BuildError(f"cron={line!r}: {str(error).lower() or 'it never fires'}") from None
 
@@ -93,14 +91,14 @@ class _Schedule:
     when_busy: str = "skip"
 
     async def __aiter__(self) -> AsyncIterator[Firing]:
-        now = _now()
+        now = wall_clock.now()
         tick = self.ticks.latest(now)
         if now - tick >= self.catch_up:
             tick = self.ticks.after(now)
         while True:
-            while (wait := tick - _now()) > 1e-4:
+            while (wait := tick - wall_clock.now()) > 1e-4:
                 await anyio.sleep(min(wait, LONGEST_SLEEP))
-            tick = max(tick, self.ticks.latest(_now()))
+            tick = max(tick, self.ticks.latest(wall_clock.now()))
             message = self.message
             said = message if isinstance(message, str) else message(datetime.fromtimestamp(tick, self.zone))
             if (said := await awaited(said)) is not None:
@@ -118,12 +116,3 @@ def _zone(tz: str | tzinfo) -> tzinfo:
         return UTC if tz == "UTC" else ZoneInfo(tz)
     except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
         raise BuildError(f"tz={tz!r} is not a known time zone, such as 'Europe/Oslo'") from None
-
-
-def _now() -> float:
-    """Seconds since 1970: a `VirtualClock`'s, if one is running."""
-    try:
-        loop = asyncio.get_running_loop()
-        return float(loop.time() + loop.reactor_epoch)  # type: ignore[attr-defined]
-    except (RuntimeError, AttributeError):
-        return time.time()

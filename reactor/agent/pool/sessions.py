@@ -1,30 +1,29 @@
 """`Sessions`: the pool, which owns each session so that a turn outlives the request that began it."""
 
+import asyncio
 import contextlib
 import contextvars
-import functools
+import dataclasses
 import os
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, get_args
+from typing import Any, Generic, Literal, Self, get_args
 
 import anyio
 
-from reactor.agent.driver import AgentDriver, Approver
-from reactor.agent.pool.resident import Resident
+from reactor.agent.driver import AgentDriver, Approver, SessionOptions
+from reactor.agent.pool.entry import PoolEntry
 from reactor.agent.pool.slots import Slots, SlottedDriver
 from reactor.agent.result import OutputT
 from reactor.agent.session import Session
+from reactor.agent.spec import AgentDefinition, AgentSpec
 from reactor.core.limits import is_amount
 from reactor.errors import BuildError, Closed, DataError, JournalConflict, describe, encodable
 from reactor.journal.folder import FolderStore
 from reactor.journal.store import Store
 from reactor.runtime.backends import current_backend
 from reactor.runtime.log import bound_log
-from reactor.runtime.tasks import Crew, Task, is_failure
+from reactor.runtime.tasks import Task, TaskSet
 from reactor.suggestions import did_you_mean
-
-if TYPE_CHECKING:
-    from reactor.agent.agent import Agent
 
 MAX_ID_LENGTH = 512
 FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0
@@ -45,7 +44,7 @@ class Sessions(Generic[OutputT]):
 
     def __init__(
         self,
-        agent: "Agent[OutputT]",
+        agent: AgentDefinition,
         store: Store | str | os.PathLike[str],
         *,
         max_running: int | None,
@@ -57,26 +56,29 @@ class Sessions(Generic[OutputT]):
         log_data: bool,
     ) -> None:
         _check_options(store, max_running, idle_timeout=idle_timeout, shutdown_timeout=shutdown_timeout)
-        self.agent = agent
+        self.agent: Any = agent  # An `Agent`, whose module imports this one.
+        self._spec = AgentSpec(agent)
         self.store: Store = FolderStore(store) if isinstance(store, str | os.PathLike) else store
         self._max_running = max_running
         self._idle_timeout, self._shutdown_timeout = idle_timeout, shutdown_timeout
-        self._deps, self._approver, self._log, self._log_data = deps, approver, log, log_data
-        self._residents: dict[str, Resident] = {}
-        self._alarms: dict[str, Callable[[], None]] = {}  # For each closed session that is due, its cancel.
+        self._options = SessionOptions(deps=deps, approver=approver, log=log, log_data=log_data)
+        self._entries: dict[str, PoolEntry] = {}
+        self._reopen_timers: dict[
+            str, Callable[[], None]
+        ] = {}  # For each closed session that is due, its cancel.
         self._retries: dict[str, float] = {}  # For each that has failed, the last pause.
         self._watchers: dict[str, set[anyio.Event]] = {}  # For each missing session, who waits for it.
         self._block: contextlib.AbstractAsyncContextManager[None] | None = None
         self._open = False
 
     def __len__(self) -> int:
-        return len(self._residents)
+        return len(self._entries)
 
     def __bool__(self) -> bool:
         return True
 
     def __contains__(self, id: object) -> bool:
-        return id in self._residents
+        return id in self._entries
 
     async def __aenter__(self) -> Self:
         if self._block is not None:
@@ -117,19 +119,19 @@ class Sessions(Generic[OutputT]):
             await self._find(id, when_missing)
         while True:
             self._check_open()
-            resident = self._residents.get(id) or self._admit(id)
-            resident.holders += 1
+            entry = self._entries.get(id) or self._admit(id)
+            entry.holders += 1
             try:
-                if not resident.opened:
-                    await resident.ready.wait()
-                if resident.usable:
-                    yield resident.session
+                if not entry.opened:
+                    await entry.ready.wait()
+                if entry.usable:
+                    yield entry.session
                     return
             finally:
-                resident.let_go()
-            await resident.gone.wait()
-            if resident.error and not resident.opened:
-                raise resident.error
+                entry.release()
+            await entry.gone.wait()
+            if entry.error and not entry.opened:
+                raise entry.error
 
     def _check_open(self) -> None:
         if not self._open:
@@ -139,7 +141,7 @@ class Sessions(Generic[OutputT]):
         if when_missing not in (known := get_args(WhenMissing)):
             raise BuildError(f"when_missing cannot be {when_missing!r}{did_you_mean(when_missing, known)}")
         self._check_open()
-        if id in self._residents:
+        if id in self._entries:
             return
         # It watches first, since the session may be made while the store is being read.
         self._watchers.setdefault(id, set()).add(made := anyio.Event())
@@ -161,7 +163,7 @@ class Sessions(Generic[OutputT]):
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
         self._backend, self._context = current_backend(), contextvars.copy_context()
-        self._crew = Crew(self._backend, None)
+        self._tasks = TaskSet(self._backend, None)
         self._slots = None if self._max_running is None else Slots(self._max_running)
         error: BaseException | None = None
         async with contextlib.AsyncExitStack() as stack:
@@ -187,72 +189,74 @@ class Sessions(Generic[OutputT]):
 
     async def _drain(self) -> None:
         with anyio.move_on_after(self._shutdown_timeout):
-            while busy := [each for each in self._residents.values() if not each.at_rest]:
-                for resident in busy:
-                    await resident.ready.wait()
+            while busy := [each for each in self._entries.values() if not each.is_at_rest]:
+                for entry in busy:
+                    await entry.ready.wait()
                     with contextlib.suppress(Exception):  # Its own task reports that.
-                        await resident.session._loop.until(resident.session._loop.at_rest)
-                    if not resident.usable:
-                        await resident.gone.wait()
+                        await entry.driver.loop.until(entry.driver.loop.is_at_rest)
+                    if not entry.usable:
+                        await entry.gone.wait()
         with anyio.move_on_after(self.agent.limits.journal_timeout):
-            for resident in list(self._residents.values()):
-                await resident.settle(self.store)
+            for entry in list(self._entries.values()):
+                await entry.settle(self.store)
 
     async def _stop(self) -> None:
         self._open = False
         if self._slots:
             self._slots.close()
-        while self._alarms:
-            self._alarms.popitem()[1]()
+        while self._reopen_timers:
+            self._reopen_timers.popitem()[1]()
         self._retries.clear()
         for id in self._watchers:
             self._wake_watchers(id)
-        for task in self._crew.tasks:
+        for task in self._tasks.tasks:
             task.cancel()
-        try:
-            await self._crew.join(lambda _: None)
-        finally:
-            for resident in list(self._residents.values()):  # Their tasks were cancelled before they began.
-                self._remove(resident)
+        await self._tasks.join()
 
-    def _admit(self, id: str) -> Resident:
-        agent, deps, approver = self.agent, self._deps, self._approver
+    def _admit(self, id: str) -> PoolEntry:
+        """Start opening a session, in a task that keeps it open until it is evicted."""
+        options = dataclasses.replace(self._options, journal=self.store.journal(id), id=id)
         if self._slots:
-            driver: AgentDriver = SlottedDriver(agent, deps, approver, self._slots)
+            driver: AgentDriver = SlottedDriver(self._spec, options, self._slots)
         else:
-            driver = AgentDriver(agent, deps, approver, True)
-        session = agent._session(driver, self.store.journal(id), (), id, self._log, self._log_data)
-        resident = self._residents[id] = Resident(id, session)
+            driver = AgentDriver(self._spec, options)
+        entry = self._entries[id] = PoolEntry(id, driver)
         self._wake_watchers(id)
-        if was_due := id in self._alarms:
-            self._alarms.pop(id)()
+        was_due = id in self._reopen_timers
+        if was_due:
+            self._reopen_timers.pop(id)()
+
+        async def serve(_: Task) -> float | None:
+            return await entry.serve(self.store, self._idle_timeout)
+
+        def ended(_: Task, next_due: float | None, error: BaseException | None) -> None:
+            self._remove(entry, was_due, next_due, error)
+
         # In the pool's context: the first request to open a session must not lend it its variables.
-        self._crew.start("session", functools.partial(self._keep, resident, was_due), self._context)
-        return resident
+        self._tasks.start("session", serve, self._context, ended)
+        return entry
 
-    async def _keep(self, resident: Resident, was_due: bool, _: Task) -> None:
-        id, due = resident.id, None
-        try:
-            due = await resident.stay(self.store, self._idle_timeout)
-            self._retries.pop(id, None)
-        except BaseException as error:
-            if not is_failure(error):
-                raise
-            resident.error = error
+    def _remove(
+        self, entry: PoolEntry, was_due: bool, next_due: float | None, error: BaseException | None
+    ) -> None:
+        """A session has closed. Open it again when it is next due, or after a pause if it failed."""
+        del self._entries[entry.id]
+        if self._slots and isinstance(entry.driver, SlottedDriver):
+            self._slots.leave(entry.driver)
+        entry.ready.set()
+        entry.gone.set()
+
+        if isinstance(error, asyncio.CancelledError):
+            error = Closed("the session's task was cancelled from outside")
+        if error:
+            entry.error = error
             # A writer that was fenced off stands down. One that was kept out waits for its turn.
-            fenced = resident.opened and isinstance(error, JournalConflict)
-            due = self._on_failure(id, error, retry=(resident.opened or was_due) and not fenced)
-        finally:
-            self._remove(resident)
-        if due is not None and self._open:
-            self._reopen_at(id, due)
-
-    def _remove(self, resident: Resident) -> None:
-        del self._residents[resident.id]
-        if self._slots and isinstance(driver := resident.session._driver, SlottedDriver):
-            self._slots.leave(driver)
-        resident.ready.set()
-        resident.gone.set()
+            fenced = entry.opened and isinstance(error, JournalConflict)
+            next_due = self._on_failure(entry.id, error, retry=(entry.opened or was_due) and not fenced)
+        else:
+            self._retries.pop(entry.id, None)
+        if next_due is not None and self._open:
+            self._reopen_at(entry.id, next_due)
 
     def _on_failure(self, id: str, error: BaseException, *, retry: bool) -> float | None:
         """Log a session's failure, and return when to try it again."""
@@ -260,7 +264,7 @@ class Sessions(Generic[OutputT]):
         pause = None
         if retry:
             pause = self._retries[id] = FIRST_RETRY if last is None else min(2 * last, LONGEST_RETRY)
-        if log := bound_log(self._log, id, self.agent.machine.name):
+        if log := bound_log(self._options.log, id, self.agent.machine.name):
             log.error("reactor.session_failed", error=describe(error), retry_in=pause)
         return None if pause is None else self._backend.time() + self._backend.epoch + pause
 
@@ -269,13 +273,13 @@ class Sessions(Generic[OutputT]):
             try:
                 self._admit(id)
             except Exception as error:
-                del self._alarms[id]
+                del self._reopen_timers[id]
                 self._on_failure(id, error, retry=False)
 
         when -= self._backend.epoch
-        self._alarms[id] = self._backend.call_at(when, reopen)
+        self._reopen_timers[id] = self._backend.call_at(when, reopen)
         if when <= self._backend.time():
-            self._alarms[id]()
+            self._reopen_timers[id]()
             reopen()
 
 

@@ -1,34 +1,36 @@
-"""`max_running`: a session works only while it has a slot.
+"""`max_running`: a session works only while it has one of the pool's slots.
 
-A new turn waits in the inbox, accepted but not begun. A turn that is under way and has no slot, after a
-restart or a wait for a person, has its jobs held back instead, and its timeouts moved by as long.
+A new turn waits for its slot in the inbox, accepted but not begun. A turn that is under way can be without
+one too, after a restart or a wait for a person. Its jobs are then held back, and its timeouts are moved by
+as long as they waited.
 """
 
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 import anyio
 
-from reactor.agent.driver import AgentDriver, Approver
+from reactor.agent.driver import AgentDriver, SessionOptions
+from reactor.agent.policy import AgentPolicy, is_own_tool
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.inbox import WAKING
-from reactor.core import Job, Snapshot, Step, Timer
+from reactor.agent.spec import AgentSpec
+from reactor.core import Job, Snapshot, Timer, tokens
+from reactor.core.commands import Write
 from reactor.machine.five_rows import IDLE
 from reactor.machine.types import Event
-from reactor.runtime.mailbox import Letter
 from reactor.runtime.tasks import Task
 
-if TYPE_CHECKING:
-    from reactor.agent.agent import Agent
 
-
-def is_work(job: Job) -> bool:
+def runs_code(job: Job) -> bool:
     """Whether a job runs code here, rather than standing for a wait on a person or the host."""
-    return job.kind != "approval" and not (job.kind == "tool" and job.subject.traits.host)
+    if job.kind == tokens.TOOL:
+        return is_own_tool(job)
+    return job.kind != tokens.APPROVAL
 
 
 class Slots:
-    """First come, first served."""
+    """A pool's slots, given out first come, first served."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -36,7 +38,7 @@ class Slots:
         self._line: OrderedDict[SlottedDriver, None] = OrderedDict()
 
     def take(self, driver: "SlottedDriver") -> bool:
-        """Whether it has a slot now. If not, it is in line, and will be told."""
+        """Whether the session has a slot now. If not, it is in line, and its `admit` will be called."""
         if driver in self._holders or len(self._holders) < self._count:
             self._holders.add(driver)
             return True
@@ -44,6 +46,7 @@ class Slots:
         return False
 
     def leave(self, driver: "SlottedDriver") -> None:
+        """Give up the session's slot, or its place in line."""
         self._line.pop(driver, None)
         self._holders.discard(driver)
         while self._line and len(self._holders) < self._count:
@@ -56,57 +59,78 @@ class Slots:
         self._count = 0
 
 
-class SlottedDriver(AgentDriver):
-    def __init__(self, agent: "Agent[Any]", deps: Any, approver: Approver | None, slots: Slots) -> None:
-        super().__init__(agent, deps, approver, True)
-        self._slots = slots
-        self._admitted: anyio.Event | None = None  # There is one while jobs are held back.
-        self._held_since = 0.0
-        self._extra: dict[str, float] = {}  # Seconds added to timers, by token.
+class SlottedPolicy(AgentPolicy):
+    """An agent's policy that begins no turn, and fires no timeout, while the session waits for a slot.
 
-    def due(self, snapshot: Snapshot[Conversation]) -> Event | None:
-        if _turn_is_next(snapshot) and not self._slots.take(self):
-            return None
-        return snapshot.plan.due
+    Attributes:
+        take_slot: `Slots.take`, for this session.
+        held_since: When its jobs began to be held back. None if they are not.
+        postponed: The seconds added to each timer, by token.
+    """
 
-    async def work(self, job: Job, task: Task) -> Event | None:
-        if is_work(job) and not self._slots.take(self):
-            if self._admitted is None:
-                self._admitted, self._held_since = anyio.Event(), self.loop.alarm.now()
-            await self._admitted.wait()
-        return await super().work(job, task)
+    take_slot: Callable[[], bool]
+    held_since: float | None = None
+    postponed: dict[str, float]
+
+    def may_take_due(self, snapshot: Snapshot[Conversation]) -> bool:
+        inbox = snapshot.context.inbox
+        begins_a_turn = snapshot.state == IDLE and bool(inbox) and inbox[0].mode in WAKING
+        return not begins_a_turn or self.take_slot()
 
     def deadline(self, token: str, timer: Timer) -> float | None:
         deadline = super().deadline(token, timer)
         if deadline is None or timer.event == "approval_timeout":
             return deadline
-        return None if self._admitted else max(deadline, timer.deadline + self._extra.get(token, 0))
+        if self.held_since is not None:
+            return None
+        return max(deadline, timer.deadline + self.postponed.get(token, 0))
 
-    def committed(
-        self, before: Snapshot[Conversation], taken: Step[Conversation], letter: Letter | None
-    ) -> None:
-        super().committed(before, taken, letter)
-        after = taken.snapshot
+
+class SlottedDriver(AgentDriver):
+    """The driver of a session in a pool that has `max_running`."""
+
+    policy: SlottedPolicy
+
+    def __init__(self, spec: AgentSpec, options: SessionOptions, slots: Slots) -> None:
+        self._slots = slots
+        self._admitted: anyio.Event | None = None  # What the jobs that are held back wait for.
+        super().__init__(spec, options)
+
+    def make_policy(self, *, journalled: bool) -> SlottedPolicy:
+        agent = self.spec.agent
+        policy = SlottedPolicy(agent.machine, self.spec.settings, agent.output, journalled=journalled)
+        policy.take_slot = lambda: self._slots.take(self)
+        policy.postponed = {}
+        return policy
+
+    async def run_job(self, job: Job, task: Task) -> Event | None:
+        if runs_code(job) and not self._slots.take(self):
+            if self._admitted is None:
+                self._admitted = anyio.Event()
+                self.policy.held_since = self.loop.now()
+            await self._admitted.wait()
+        return await super().run_job(job, task)
+
+    def committed(self, write: Write) -> None:
+        super().committed(write)
+        after = write.step.snapshot
         if after.state == IDLE:
             # Between two turns it goes to the back of the line. Before its first, it keeps its place.
-            finished = before.state != IDLE or not any(each.mode in WAKING for each in after.context.inbox)
+            turn_is_queued = any(entry.mode in WAKING for entry in after.context.inbox)
+            needs_slot = write.before.state == IDLE and turn_is_queued
         else:
-            finished = self.at_rest(after) and not any(map(is_work, after.plan.jobs.values()))
-        if finished:
-            self._admitted = None
+            needs_slot = not self.is_at_rest(after) or any(map(runs_code, after.plan.jobs.values()))
+        if not needs_slot:
+            self._admitted = self.policy.held_since = None
             self._slots.leave(self)
 
     def admit(self) -> None:
-        loop = self.loop
-        if self._admitted and not loop.closed:
+        """The session has been given a slot."""
+        loop, policy = self.loop, self.policy
+        if self._admitted and policy.held_since is not None and not loop.closed:
+            waited = loop.now() - policy.held_since
+            timers = loop.snapshot.plan.timers
+            policy.postponed = {token: policy.postponed.get(token, 0) + waited for token in timers}
             self._admitted.set()
-            self._admitted, now = None, loop.alarm.now()
-            waited = now - self._held_since
-            self._extra = {token: self._extra.get(token, 0) + waited for token in loop.snapshot.plan.timers}
-            loop.alarm.set(now)
-        loop.pump.wake()
-
-
-def _turn_is_next(snapshot: Snapshot[Conversation]) -> bool:
-    inbox = snapshot.context.inbox
-    return snapshot.state == IDLE and bool(inbox) and inbox[0].mode in WAKING
+            self._admitted = policy.held_since = None
+        loop.reschedule()

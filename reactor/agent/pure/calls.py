@@ -1,15 +1,23 @@
 """One reply's batch of tool calls: opening it, deciding what may run, and closing it in call order."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from msgspec.structs import replace
 
 from reactor.agent.pure.conversation import Call, Conversation, TurnTransition
 from reactor.agent.pure.events import Answer, Approval, Stop, ToolOptions
-from reactor.agent.pure.messages import Message, Reply, Status, ToolCall, ToolResult
+from reactor.agent.pure.messages import (
+    Message,
+    Reply,
+    Status,
+    ToolCall,
+    ToolResult,
+    read_only_call,
+    read_only_message,
+    read_only_reply,
+)
 from reactor.agent.pure.shared_list import SharedList
-from reactor.agent.pure.turns import add_reply, spend
+from reactor.agent.pure.turns import add_read_only_reply, spend
 from reactor.suggestions import did_you_mean
 
 # Replay writes these words again, so changing them would change stored conversations.
@@ -22,66 +30,76 @@ def result_for(call: ToolCall, status: Status, text: str) -> ToolResult:
 
 
 def find(c: Conversation, call_id: str) -> Call:
+    """The call of the open batch that has this id. Raises `ValueError` if there is none."""
     for call in c.calls:
         if call.call.id == call_id:
             return call
     raise ValueError(f"no open call has the id {call_id!r}")
 
 
-def _change(c: Conversation, old: Call, **changes: Any) -> Conversation:
-    return replace(c, calls=tuple([replace(old, **changes) if call is old else call for call in c.calls]))
+def _with_call(c: Conversation, old: Call, new: Call) -> Conversation:
+    return replace(c, calls=tuple([new if call is old else call for call in c.calls]))
 
 
 def _with_unique_ids(reply: Reply, messages: SharedList[Message]) -> Reply:
+    """Give a new id to each call whose own is empty, or has been used before in the conversation."""
     calls: dict[str, ToolCall] = {}
     for call in reply.tool_calls:
-        call_id, attempt = call.id, len(calls)
-        while not call_id or call_id in calls or messages.find(call_id):
-            call_id, attempt = f"call_{len(messages)}_{attempt}", attempt + 1
-        calls[call_id] = call if call_id == call.id else replace(call, id=call_id)
-    unique = tuple(calls.values())
-    return reply if unique == reply.tool_calls else replace(reply, tool_calls=unique)
+        attempt = len(calls)
+        while not call.id or call.id in calls or messages.find(call.id):
+            call = replace(call, id=f"call_{len(messages)}_{attempt}")
+            attempt += 1
+        calls[call.id] = call
+    return replace(reply, tool_calls=tuple(calls.values()))
 
 
 def open_batch(c: Conversation, reply: Reply, denial: str | None = None) -> Conversation:
-    reply, tools = _with_unique_ids(reply, c.messages), c.settings.tools
+    """Add a reply, and open its calls. With a `denial`, each gets that as its result."""
+    reply = read_only_reply(_with_unique_ids(reply, c.messages))
     batch = []
     for call in reply.tool_calls:
-        traits = c.settings.traits_of(call.name)
+        options = c.settings.options_of(call.name)
         if denial is not None:
             refusal = result_for(call, "denied", denial)
-        elif traits is None:
-            refusal = result_for(
-                call, "error", f"No tool is named {call.name!r}{did_you_mean(call.name, tools)}"
-            )
+        elif options is None:
+            hint = did_you_mean(call.name, c.settings.tools)
+            refusal = result_for(call, "error", f"No tool is named {call.name!r}{hint}")
         elif call.error is not None:
             refusal = result_for(call, "error", call.error)
         else:
-            batch.append(Call(call, traits))
+            batch.append(Call(call, options))
             continue
         batch.append(Call(call, ToolOptions(), "refused", result=refusal))
-    return replace(add_reply(c, reply), calls=tuple(batch))
+    return replace(add_read_only_reply(c, reply), calls=tuple(batch))
 
 
 def schedule(c: Conversation, time: float) -> Conversation:
-    """Start every call that is free to. One that waits for approval holds up only later `alone` calls."""
+    """Start every call that is free to, in call order.
+
+    At most `max_parallel_tools` run together. A call that must run `alone` waits for those that are running,
+    and later calls wait for it. A call that waits for approval lets later ones pass, except that calls that
+    run alone never pass each other.
+    """
     room = c.settings.limits.max_parallel_tools or len(c.calls)
     active = 0
     for call in c.calls:
         if call.phase in ("checking", "running"):
-            if call.traits.alone:
+            if call.options.alone:
                 return c
             active += 1
-    calls, held_up = list(c.calls), False
+
+    calls = list(c.calls)
+    an_alone_call_waits = False
     for index, call in enumerate(calls):
-        alone = call.traits.alone
-        if call.phase != "waiting" or call.asks or (alone and held_up):
-            held_up = held_up or (alone and bool(call.asks))
+        alone = call.options.alone
+        if alone and call.asks:
+            an_alone_call_waits = True
+        if call.phase != "waiting" or call.asks or (alone and an_alone_call_waits):
             continue
-        if active >= (1 if alone else room):
+        if active >= room or (alone and active):
             break
-        checked = alone or (call.traits.hooked and not call.cleared)
-        calls[index] = replace(call, phase="checking" if checked else "running", since=time)
+        needs_check = alone or (call.options.hooked and not call.cleared)
+        calls[index] = replace(call, phase="checking" if needs_check else "running", since=time)
         active += 1
         if alone:
             break
@@ -102,9 +120,10 @@ def close_batch(c: Conversation) -> Conversation:
 
 
 def apply_partial_results(c: Conversation, stop: Stop) -> Conversation:
-    """Apply what the runtime knew of the calls when the turn was stopped."""
+    """Apply what only the runtime knew of the calls when the turn was stopped."""
     for call_id in stop.unstarted:
-        c = _change(c, find(c, call_id), phase="waiting")
+        call = find(c, call_id)
+        c = _with_call(c, call, replace(call, phase="waiting"))
     for result in stop.results:
         c = _finish(c, result)
     return c
@@ -114,33 +133,42 @@ def _finish(c: Conversation, result: ToolResult) -> Conversation:
     call = find(c, result.call_id)
     if call.phase == "done":
         raise ValueError(f"call {result.call_id!r} has a result already")
-    return spend(_change(c, call, phase="done", result=result, asks=()), result.usage)
+    return spend(_with_call(c, call, replace(call, phase="done", result=result, asks=())), result.usage)
 
 
 def waits_for_approval(c: Conversation) -> bool:
     """Whether nothing can move until someone answers."""
-    return any(call.asks for call in c.calls) and not any(
-        call.phase in ("checking", "running", "refused") and not call.asks for call in c.calls
-    )
+    someone_is_asked = False
+    for call in c.calls:
+        if call.asks:
+            someone_is_asked = True
+        elif call.phase in ("checking", "running", "refused"):
+            return False
+    return someone_is_asked
 
 
 def paired(history: Iterable[Message]) -> SharedList[Message]:
-    """A host's own messages, with any unanswered call closed."""
+    """A host's own messages, with each reply's results in call order, and any unanswered call closed.
+
+    Raises:
+        ValueError: A result answers no open call.
+    """
     messages: SharedList[Message] = SharedList()
     calls: list[ToolCall] = []
-    results: list[ToolResult | None] = []
-    for index, message in enumerate((*history, None)):
+    results: list[Message | None] = []
+    for index, message in enumerate((*history, None)):  # The None closes the last batch.
         if isinstance(message, ToolResult):
             waiting = [at for at, call in enumerate(calls) if call.id == message.call_id and not results[at]]
             if not waiting:
                 raise ValueError(f"history[{index}] answers {message.call_id!r}, which is not an open call")
-            results[waiting[0]] = message
+            results[waiting[0]] = read_only_message(message)
             continue
         for call, result in zip(calls, results, strict=True):
             messages = messages.add(result or result_for(call, "unknown", CUT_OFF))
         if message is not None:
-            calls, results = list(message.tool_calls), [None] * len(message.tool_calls)
-            messages = messages.add(message, [call.id for call in calls])
+            calls = list(message.tool_calls)
+            results = [None] * len(calls)
+            messages = messages.add(read_only_message(message), [call.id for call in calls])
     return messages
 
 
@@ -148,10 +176,12 @@ def paired(history: Iterable[Message]) -> SharedList[Message]:
 
 
 def others_pending(t: TurnTransition) -> bool:
+    """Whether the batch has another call that lacks its result."""
     return any(call.phase != "done" and call.call.id != t.data.call_id for call in t.context.calls)
 
 
 def is_asked(t: TurnTransition) -> bool:
+    """Whether the approval that the event answers is waiting."""
     return any(approval.id == t.data.id for approval in t.context.approvals)
 
 
@@ -167,7 +197,11 @@ def deny_calls(t: TurnTransition) -> Conversation:
 
 
 def start_call(t: TurnTransition) -> Conversation:
-    return _change(t.context, find(t.context, t.data.id), call=t.data, phase="running", since=t.time)
+    """A call has passed its checks, and runs with the arguments that its hooks left."""
+    call = find(t.context, t.data.id)
+    return _with_call(
+        t.context, call, replace(call, call=read_only_call(t.data), phase="running", since=t.time)
+    )
 
 
 def record_result(t: TurnTransition) -> Conversation:
@@ -176,29 +210,31 @@ def record_result(t: TurnTransition) -> Conversation:
 
 def time_out_call(t: TurnTransition) -> Conversation:
     call = find(t.context, t.data)
-    seconds = call.traits.timeout or t.context.settings.limits.tool_timeout
+    seconds = call.options.timeout or t.context.settings.limits.tool_timeout
     text = f"This call timed out after {seconds:g} s and was cancelled. It may have taken effect."
-    return _change(t.context, call, phase="refused", result=result_for(call.call, "timeout", text), asks=())
+    result = result_for(call.call, "timeout", text)
+    return _with_call(t.context, call, replace(call, phase="refused", result=result, asks=()))
 
 
 def ask(t: TurnTransition) -> Conversation:
-    approval: Approval = t.data
+    """Open an approval: a call's own, or one that a running call passes up from its child."""
+    approval: Approval = replace(t.data, call=read_only_call(t.data.call))
     call = find(t.context, approval.via or approval.id)
-    asks = (*call.asks, (approval, t.time))
-    if approval.via:
-        return _change(t.context, call, asks=asks)
-    return _change(t.context, call, call=approval.call, phase="waiting", cleared=True, asks=asks)
+    asking = replace(call, asks=(*call.asks, (approval, t.time)))
+    if not approval.via:
+        asking = replace(asking, call=approval.call, phase="waiting", cleared=True)
+    return _with_call(t.context, call, asking)
 
 
 def answer(t: TurnTransition) -> Conversation:
+    """Close an approval. A child's answer is kept for it to read, and its call's timeout starts again."""
     given: Answer = t.data
     call, approval = next(
         (call, approval) for call in t.context.calls for approval, _ in call.asks if approval.id == given.id
     )
-    asks = tuple(pair for pair in call.asks if pair[0] is not approval)
+    answered = replace(call, asks=tuple(pair for pair in call.asks if pair[0] is not approval))
     if approval.via:
-        return _change(t.context, call, asks=asks, answers=(*call.answers, given), since=t.time)
-    if given.reason is None:
-        return _change(t.context, call, asks=asks)
-    refusal = result_for(call.call, "denied", given.reason)
-    return _change(t.context, call, asks=asks, phase="refused", result=refusal)
+        answered = replace(answered, answers=(*call.answers, given), since=t.time)
+    elif given.reason is not None:
+        answered = replace(answered, phase="refused", result=result_for(call.call, "denied", given.reason))
+    return _with_call(t.context, call, answered)

@@ -30,7 +30,7 @@ class Call(Struct, frozen=True):
     """
 
     call: ToolCall
-    traits: ToolOptions
+    options: ToolOptions
     phase: Phase = "waiting"
     since: float = 0.0
     cleared: bool = False
@@ -48,7 +48,7 @@ class TurnState(Struct, frozen=True):
     steps: int = 0
     usage: Usage = Usage()
     paused: bool = False
-    asking: str | None = None  # The token of the model call in flight.
+    model_token: str | None = None  # The token of the model call in flight.
     asked_at: float = 0.0
     retries: int = 0
     retry_at: float | None = None
@@ -109,7 +109,7 @@ class Conversation(Struct, frozen=True):
     @property
     def host_calls(self) -> list[ToolCall]:
         """The calls that wait for the host to provide their result."""
-        return [call.call for call in self.calls if call.phase == "running" and call.traits.host]
+        return [call.call for call in self.calls if call.phase == "running" and call.options.host]
 
 
 TurnTransition = Transition[Conversation]

@@ -52,7 +52,7 @@ def _keep_reply(c: Conversation, state: str, stop: Stop) -> Conversation:
         if isinstance(last, Reply) and (heard := _heard(last, stop.delivered)) is not last:
             before = c.messages.upto(len(c.messages) - 1)
             return replace(c, messages=before.add(heard) if heard.text else before)
-    elif state == THINKING and c.running.asking:
+    elif state == THINKING and c.running.model_token:
         reply = _heard(stop.reply or Reply(stop.text, partial=True), stop.delivered)
     if reply and reply.tool_calls:
         return calls.open_batch(c, reply)

@@ -28,7 +28,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     tools: dict[str, ToolOptions] = {}
     responds: bool = False
 
-    def traits_of(self, name: str) -> ToolOptions | None:
+    def options_of(self, name: str) -> ToolOptions | None:
         return self.tools.get(name) or self.tools.get(ANY_TOOL)
 
 

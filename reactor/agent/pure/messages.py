@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
+
+from reactor.agent.pure.read_only import plain_copy, read_only
+from reactor.agent.pure.shared_list import Copies
 
 Status = Literal["ok", "error", "denied", "timeout", "cancelled", "unknown"]
 T = TypeVar("T")
@@ -143,3 +146,38 @@ class ToolResult(Struct, frozen=True, omit_defaults=True, weakref=True, tag_fiel
 
 
 Message = UserMessage | Reply | ToolResult
+
+
+def read_only_call(call: ToolCall) -> ToolCall:
+    """The call as a conversation keeps it."""
+    extra = None if call.extra is None else read_only(call.extra)
+    return ToolCall(call.id, call.name, read_only(call.arguments), call.error, extra)
+
+
+def read_only_reply(reply: Reply) -> Reply:
+    """The reply as a conversation keeps it."""
+    calls = tuple(map(read_only_call, reply.tool_calls))
+    return replace(reply, tool_calls=calls, blocks=tuple(map(read_only, reply.blocks)))
+
+
+def read_only_message(message: Message) -> Message:
+    """Any message as a conversation keeps it."""
+    if isinstance(message, Reply):
+        return read_only_reply(message)
+    return replace(message, images=tuple(message.images))
+
+
+def copy_for_host(message: Message) -> Message:
+    """A message as the host gets it: with plain dicts and lists, which are its own to change."""
+    if not (isinstance(message, Reply) and (message.tool_calls or message.blocks)):
+        return message  # No part of it can be changed.
+    calls = tuple(
+        replace(call, arguments=plain_copy(call.arguments), extra=plain_copy(call.extra))
+        for call in message.tool_calls
+    )
+    return replace(message, tool_calls=calls, blocks=tuple(map(plain_copy, message.blocks)))
+
+
+def copies_for_host(messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages as the host gets them. Each is copied only when it is first read."""
+    return Copies(messages, copy_for_host)

@@ -1,4 +1,9 @@
-"""An immutable sequence that snapshots share: appending to the newest copies nothing."""
+"""An immutable sequence that snapshots share, so that adding a message copies nothing.
+
+Every snapshot of a conversation looks at the same Python list, and remembers how long it was then. Adding to
+the newest snapshot appends to that list, which older snapshots do not notice. Only adding to an older
+snapshot, as the checker does when it branches, makes a copy.
+"""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -7,13 +12,31 @@ from typing import Any, TypeVar, overload
 T = TypeVar("T")
 
 
-class View(Sequence[T]):
-    """A read-only sequence: `head`, then `items[start:stop]`. It compares equal to a list like it."""
+class _ListLike(Sequence[T]):
+    """A read-only sequence that compares equal to a list of the same items, and can be added to one."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ListLike | list | tuple) and list(self) == list(other)
+
+    def __add__(self, other: Iterable[T]) -> list[T]:
+        return [*self, *other]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+class View(_ListLike[T]):
+    """`head`, then `items[start:stop]`."""
 
     __slots__ = ("_head", "_items", "_start", "_stop")
 
     def __init__(self, items: list[T], start: int, stop: int, head: tuple[T, ...] = ()) -> None:
-        self._items, self._start, self._stop, self._head = items, start, stop, head
+        self._items = items
+        self._start = start
+        self._stop = stop
+        self._head = head
 
     def __len__(self) -> int:
         return len(self._head) + self._stop - self._start
@@ -29,53 +52,90 @@ class View(Sequence[T]):
                 return [self[each] for each in range(start, stop, stride)]
             return self._items[self._start + start : self._start + stop]
         head = len(self._head)
-        index = range(head + self._stop - self._start)[index]
-        return self._head[index] if index < head else self._items[self._start + index - head]
+        length = head + self._stop - self._start
+        if index < 0:
+            index += length
+        if not 0 <= index < length:
+            raise IndexError("index out of range")
+        if index < head:
+            return self._head[index]
+        return self._items[self._start + index - head]
 
     def __iter__(self) -> Iterator[T]:
         return itertools.chain(self._head, map(self._items.__getitem__, range(self._start, self._stop)))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, View | list | tuple) and list(self) == list(other)
-
-    def __add__(self, other: Iterable[T]) -> list[T]:
-        return [*self, *other]
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
 
 class SharedList(View[T]):
-    """A `View` that can be extended, and whose items can be found by key."""
+    """A `View` from the start of its list, which can be extended, and whose items can be found by key."""
 
     __slots__ = ("_keys",)
 
     def __init__(self, items: list[T] | None = None, keys: dict[Any, int] | None = None, stop: int = 0):
-        self._items, self._keys = [] if items is None else items, {} if keys is None else keys
-        self._start, self._stop, self._head = 0, stop, ()
+        self._items = [] if items is None else items
+        self._keys = {} if keys is None else keys  # The index of each key's item. It is shared too.
+        self._start = 0
+        self._stop = stop
+        self._head = ()
 
     def __len__(self) -> int:
         return self._stop
 
     def add(self, item: T, keys: Iterable[Hashable] = ()) -> "SharedList[T]":
+        """A list with one more item, which `find` gives for these keys unless an earlier item has them."""
         items, known, stop = self._items, self._keys, self._stop
         if len(items) != stop:  # Another snapshot has grown from this one, so this is a branch.
-            items, known = items[:stop], {key: index for key, index in known.items() if index < stop}
+            items = items[:stop]
+            known = {key: index for key, index in known.items() if index < stop}
         items.append(item)
         for key in keys:
             known.setdefault(key, stop)
         return SharedList(items, known, stop + 1)
 
     def find(self, key: Hashable) -> T | None:
-        index = self._keys.get(key, self._stop)
-        return self._items[index] if index < self._stop else None
-
-    def overwrite(self, start: int, stop: int, stand_in: Callable[[T], T]) -> None:
-        """Change items in place, for every snapshot that shares them. Only a replay that only checks may."""
-        self._items[start:stop] = map(stand_in, self._items[start:stop])
+        """The item that was added with this key, if there is one."""
+        index = self._keys.get(key)
+        if index is None or index >= self._stop:
+            return None
+        return self._items[index]
 
     def upto(self, stop: int) -> "SharedList[T]":
+        """The list as it was when it had this many items."""
         return SharedList(self._items, self._keys, min(stop, self._stop))
 
     def view(self, start: int, head: tuple[T, ...] = ()) -> View[T]:
+        """The items from `start` on, after those of `head`."""
         return View(self._items, start, self._stop, head)
+
+
+class Copies(_ListLike[T]):
+    """Copies of a sequence's items. Each is made when it is first read, and then kept."""
+
+    __slots__ = ("_copy", "_made", "_originals")
+
+    def __init__(self, originals: Sequence[T], copy: Callable[[T], T]) -> None:
+        self._originals = originals
+        self._copy = copy
+        self._made: dict[int, T] = {}
+
+    def __len__(self) -> int:
+        return len(self._originals)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]
+        if index not in self._made:
+            self._made[index] = self._copy(self._originals[index])
+        return self._made[index]
+
+
+def overwrite(shared: SharedList[T], start: int, stop: int, stand_in: Callable[[T], T]) -> None:
+    """Replace items in place, in every snapshot that shares them.
+
+    This breaks their immutability. It is for a replay that checks a long journal and keeps none of it.
+    """
+    shared._items[start:stop] = map(stand_in, shared._items[start:stop])

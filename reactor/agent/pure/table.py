@@ -1,15 +1,32 @@
-"""The turn table: every transition that an agent can make.
+"""The turn table: every transition that an agent can make, and the work that follows from each.
 
-Rows are tried in order, a state's own before its parent's. One with no target stays put. After any row:
+An event changes a conversation in three moves, all of them in this file:
 
-- Leaving TOOL_CALL gives every open call a result, in call order. In it, calls that are free to, start.
-- Reaching IDLE ends the turn, with outcome `done` unless the row set another.
-- In THINKING, a limit or a steering message is due before the model is asked.
-- In IDLE, the next accepted message is due.
+1. A **row** takes the event, and its update changes the conversation (`TURN_TABLE`, at the end). Rows are
+   tried in order, a state's own before its parent's. One with no target stays put.
+2. **`settle`** then applies what holds after every row:
+   - In TOOL_CALL, the calls that are free to start are marked as started.
+   - Leaving TOOL_CALL gives every open call a result, in call order.
+   - In THINKING, a model step begins, unless a limit or a steering message comes first.
+   - Reaching IDLE ends the turn, with outcome `done` unless the row set another.
+3. **`plan`** says what should now be running, waiting and due. No row starts or cancels work. The scheduler
+   does, by comparing each plan with the last.
+
+| state | jobs | timers | due at once |
+|---|---|---|---|
+| IDLE | | | the next accepted message |
+| THINKING | `model` | its timeout and stall, or a retry | a limit, or a steering message |
+| TOOL_CALL | `check`, `tool` and `approval`, by call | their timeouts | the result of a refused call |
+| RESPONDING | `respond`, if the agent has one | | otherwise `response_sent` |
+| COMPACTING | `compact` | its timeout | |
+
+A running turn also has its own timeout.
 """
 
+from msgspec.structs import replace
+
 from reactor.agent.pure import calls, endings, inbox, turns
-from reactor.agent.pure.conversation import Conversation
+from reactor.agent.pure.conversation import Call, Conversation, TurnState, TurnTransition
 from reactor.agent.pure.events import (
     Answer,
     Approval,
@@ -20,16 +37,180 @@ from reactor.agent.pure.events import (
     Stop,
     Summary,
 )
-from reactor.agent.pure.inbox import MESSAGES
+from reactor.agent.pure.inbox import JOINING, MESSAGES
 from reactor.agent.pure.messages import Reply, ToolCall, ToolResult, UserMessage
-from reactor.agent.pure.planning import COMPACTING, TurnMachine, resume
+from reactor.agent.pure.read_only import read_only
+from reactor.agent.pure.shared_list import SharedList
+from reactor.core import Job, Plan, PlannedMachine, Timer, tokens
 from reactor.machine.builder import Builder
 from reactor.machine.five_rows import IDLE, RESPONDING, THINKING, TOOL_CALL
+from reactor.machine.types import Event
 
 BUSY = "BUSY"
+COMPACTING = "COMPACTING"
 ANYWHERE = (IDLE, BUSY, COMPACTING)
 MODEL_TROUBLE = ("model_failed", "model_timeout", "stall_timeout")
 ANSWERS = ("approved", "refused", "approval_timeout")
+
+_MODEL_JOB = Job(tokens.MODEL, idempotent=True)
+_RESPOND_JOB = Job(tokens.RESPOND)
+_COMPACT_JOB = Job(tokens.COMPACT, idempotent=True)
+
+
+class TurnMachine(PlannedMachine[Conversation]):
+    """The kind of machine that the turn table is: its work follows from the conversation."""
+
+    def seed(self, initial: InitialContext) -> Conversation:
+        settings = _read_only_settings(initial.settings)
+        return Conversation(settings, calls.paired(initial.history), SharedList(), SharedList())
+
+    def settle(self, state: str, context: Conversation, time: float) -> Conversation:
+        c = context
+        if state == TOOL_CALL:
+            c = calls.schedule(c, time)
+        elif c.calls:
+            c = calls.close_batch(c)
+
+        turn = c.turn
+        if turn:
+            # A wait for approval does not count against the turn's timeout, so it moves the turn's start.
+            paused = state == TOOL_CALL and calls.waits_for_approval(c)
+            if turn.paused:
+                c = turns.change_turn(c, paused=paused, began=turn.began + (time - c.time))
+            elif paused:
+                c = turns.change_turn(c, paused=True)
+
+            is_between_steps = state == THINKING and not turn.model_token and turn.retry_at is None
+            if state == IDLE:
+                c = endings.close_turn(c)
+            elif is_between_steps and not _due_before_step(c):
+                c = turns.ask_model(c, time, turn.steps + 1, 0)
+
+        if state != COMPACTING and c.compacting_since is not None:
+            c = replace(c, compacting_since=None)
+        return replace(c, time=time)
+
+    def plan(self, state: str, context: Conversation) -> Plan:
+        c, turn = context, context.turn
+        if turn is None:
+            return _plan_between_turns(state, c)
+
+        timers: dict[str, Timer] = {}
+        turn_timeout = c.settings.limits.turn_timeout
+        if turn_timeout and not turn.paused:
+            timers[tokens.make(tokens.TURN, turn.numbers[0])] = Timer(
+                turn.began + turn_timeout, "turn_timeout"
+            )
+        if state == THINKING:
+            return _plan_model_step(c, turn, timers)
+        if state == TOOL_CALL:
+            return _plan_calls(c, timers)
+        if c.settings.responds:
+            return Plan({tokens.make(tokens.RESPOND, c.serial): _RESPOND_JOB}, timers)
+        return Plan({}, timers, Event("response_sent"))
+
+
+def _plan_between_turns(state: str, c: Conversation) -> Plan:
+    if c.compacting_since is not None:
+        token = tokens.make(tokens.COMPACT, c.serial)
+        timers = {}
+        seconds = c.settings.limits.model_timeout
+        if seconds:
+            timers[tokens.timeout_of(token)] = Timer(c.compacting_since + seconds, "model_timeout")
+        return Plan({token: _COMPACT_JOB}, timers)
+    if c.inbox and state == IDLE:
+        return Plan({}, {}, _next_message(c))
+    return Plan({}, {})
+
+
+def _plan_model_step(c: Conversation, turn: TurnState, timers: dict[str, Timer]) -> Plan:
+    limits, token = c.settings.limits, turn.model_token
+    if token:
+        if limits.model_timeout:
+            timers[tokens.timeout_of(token)] = Timer(turn.asked_at + limits.model_timeout, "model_timeout")
+        if limits.stall_timeout:
+            timers[tokens.stall_of(token)] = Timer(turn.asked_at + limits.stall_timeout, "stall_timeout")
+        return Plan({token: _MODEL_JOB}, timers)
+    if turn.retry_at is not None:
+        timers[tokens.make(tokens.RETRY, c.serial)] = Timer(turn.retry_at, "retry")
+        return Plan({}, timers)
+    return Plan({}, timers, _due_before_step(c))
+
+
+def _plan_calls(c: Conversation, timers: dict[str, Timer]) -> Plan:
+    limits = c.settings.limits
+    jobs: dict[str, Job] = {}
+    due = None
+    for call in c.calls:
+        call_id, options = call.call.id, call.options
+        if call.phase == "checking":
+            jobs[tokens.make(tokens.CHECK, call_id)] = Job(tokens.CHECK, call, True)
+        elif call.phase == "running":
+            token = tokens.for_tool(call_id)
+            jobs[token] = Job(tokens.TOOL, call, options.idempotent or options.host)
+            seconds = options.timeout or limits.tool_timeout
+            if seconds and not call.asks:  # Its clock stops while a child of it waits for approval.
+                timers[tokens.timeout_of(token)] = Timer(call.since + seconds, "tool_timeout", call_id)
+        elif call.phase == "refused" and due is None:
+            due = Event("tool_result", call.result)
+
+        for approval, asked_at in call.asks:
+            token = tokens.make(tokens.APPROVAL, approval.id)
+            jobs[token] = Job(tokens.APPROVAL, approval, True)
+            seconds = limits.approval_timeout
+            if seconds:
+                refusal = Answer(approval.id, f"Nobody approved this call within {seconds:g} s.")
+                timers[tokens.timeout_of(token)] = Timer(asked_at + seconds, "approval_timeout", refusal)
+    return Plan(jobs, timers, due)
+
+
+def _due_before_step(c: Conversation) -> Event | None:
+    limit = turns.limit_reached(c)
+    if limit:
+        return Event(limit)
+    if c.inbox and c.inbox[0].mode in JOINING:
+        return _next_message(c)
+    return None
+
+
+def _next_message(c: Conversation) -> Event:
+    message = c.inbox[0].message
+    return Event("user_message" if message.source is None else "notice", message)
+
+
+def resume(t: TurnTransition) -> Conversation:
+    """The update of `resumed`: take on any new settings, and leave the downtime out of the timeouts.
+
+    Only an approval's timeout runs on while a session is closed.
+    """
+    c = t.context
+    downtime = t.time - c.time
+    settings = _read_only_settings(t.data) if t.data else c.settings
+    batch = tuple(_resume_call(call, settings, t.time, downtime) for call in c.calls)
+    turn = c.turn and replace(c.turn, began=c.turn.began + downtime, asked_at=t.time)
+    return replace(c, settings=settings, calls=batch, turn=turn, time=t.time, compacting_since=t.time)
+
+
+def _resume_call(call: Call, settings: Settings, time: float, downtime: float) -> Call:
+    if call.result:
+        return call
+    options = settings.options_of(call.call.name)  # None if the agent no longer has the tool.
+    if call.phase == "running":
+        if options and options.host and call.options.host:
+            return replace(call, options=options, since=call.since + downtime)
+        if options and options.idempotent:
+            return replace(call, options=options, since=time)
+        result = calls.result_for(call.call, "unknown", calls.CUT_OFF)
+    elif options:
+        return replace(call, options=options)
+    else:
+        result = calls.result_for(call.call, "cancelled", calls.NEVER_STARTED)
+    return replace(call, phase="refused", result=result, asks=())
+
+
+def _read_only_settings(settings: Settings) -> Settings:
+    return replace(settings, tools=read_only(settings.tools))
+
 
 # fmt: off
 TURN_TABLE = (
@@ -66,12 +247,12 @@ TURN_TABLE = (
     .on(THINKING, MODEL_TROUBLE, IDLE, update=endings.end_turn)
     .on(THINKING, "retry", update=turns.ask_again)
 
-    # Backstops.
+    # Limits, failures and aborts.
     .on(THINKING, ("max_steps", "budget"), IDLE, update=endings.end_turn)
     .on(BUSY, ("turn_timeout", "aborted", "failed"), IDLE, update=endings.end_turn)
     .on(IDLE, ("aborted", "failed"), guard=endings.concerns_message, update=endings.end_turn)
 
-    # Interrupts: of what is under way, of turns that have not begun, or by a message when there is neither.
+    # Interrupts: of the running turn, of turns that have not begun, or by a message when there is neither.
     .on((BUSY, COMPACTING), "interrupt", IDLE, guard=endings.stops_current, update=endings.interrupt)
     .on((BUSY, COMPACTING), "interrupt", guard=endings.stops_queued, update=endings.interrupt)
     .on(IDLE, "interrupt", IDLE, guard=endings.stops_queued, update=endings.interrupt)

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from reactor.agent.pure.conversation import Conversation, TurnTransition
 from reactor.agent.pure.events import Summary
-from reactor.agent.pure.messages import Reply, Usage, UserMessage
+from reactor.agent.pure.messages import Reply, Usage, UserMessage, read_only_reply
+from reactor.core import tokens
 
 LONGEST_BACK_OFF = 60
 
@@ -16,20 +17,28 @@ def change_turn(c: Conversation, **changes: Any) -> Conversation:
 
 
 def spend(c: Conversation, usage: Usage | None) -> Conversation:
+    """Count tokens for the session, and for its running turn if it has one."""
     if usage is None:
         return c
-    return replace(c, usage=c.usage + usage, turn=c.turn and replace(c.turn, usage=c.turn.usage + usage))
+    if c.turn:
+        c = change_turn(c, usage=c.turn.usage + usage)
+    return replace(c, usage=c.usage + usage)
 
 
 def add_reply(c: Conversation, reply: Reply) -> Conversation:
+    """End the model call in flight with its reply."""
+    return add_read_only_reply(c, read_only_reply(reply))
+
+
+def add_read_only_reply(c: Conversation, reply: Reply) -> Conversation:
     messages = c.messages.add(reply, [call.id for call in reply.tool_calls])
-    return spend(replace(c, messages=messages, turn=replace(c.running, asking=None)), reply.usage)
+    return spend(replace(c, messages=messages, turn=replace(c.running, model_token=None)), reply.usage)
 
 
 def ask_model(c: Conversation, time: float, steps: int, retries: int) -> Conversation:
-    turn = replace(
-        c.running, asking=f"model:{c.serial + 1}", asked_at=time, steps=steps, retries=retries, retry_at=None
-    )
+    """Begin a try at a model step, under a new token."""
+    token = tokens.make(tokens.MODEL, c.serial + 1)
+    turn = replace(c.running, model_token=token, asked_at=time, steps=steps, retries=retries, retry_at=None)
     return replace(c, turn=turn, serial=c.serial + 1)
 
 
@@ -77,7 +86,7 @@ def back_off(t: TurnTransition) -> Conversation:
     delay = min(c.settings.limits.retry_delay * 2 ** min(c.running.retries, 30), LONGEST_BACK_OFF)
     if t.data and t.data.retry_after is not None:
         delay = t.data.retry_after
-    return change_turn(c, asking=None, retry_at=t.time + delay)
+    return change_turn(c, model_token=None, retry_at=t.time + delay)
 
 
 def ask_again(t: TurnTransition) -> Conversation:

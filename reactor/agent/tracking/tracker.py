@@ -7,13 +7,12 @@ from typing import Any
 
 import anyio
 
-from reactor.agent.driver import Approver
+from reactor.agent.driver import Approver, SessionOptions
 from reactor.agent.pure.events import Approval, Stop
 from reactor.agent.pure.messages import Image, Message
-from reactor.agent.session import Session
-from reactor.agent.tracking.marks import TrackedTurn, current_turn, one_at_a_time
-from reactor.agent.tracking.rendezvous import Rendezvous
-from reactor.agent.turn import Turn
+from reactor.agent.session import Session, Turn, new_session
+from reactor.agent.tracking.driver import TrackingDriver
+from reactor.agent.tracking.steps import TrackedTurn, current_turn, one_at_a_time
 from reactor.agent.updates import Update
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import TurnError, describe
@@ -29,7 +28,7 @@ LEFT_EARLY = "the host left the turn before an answer"
 class Tracker:
     """A conversation that the host runs. Made by `track()`. Its other members are as a `Session`'s."""
 
-    def __init__(self, session: Session[Any], driver: Rendezvous) -> None:
+    def __init__(self, session: Session[Any], driver: TrackingDriver) -> None:
         self._session, self._driver, self._one_turn = session, driver, anyio.Lock()
 
     @contextlib.asynccontextmanager
@@ -41,7 +40,7 @@ class Tracker:
         """
         driver = self._driver
         async with one_at_a_time(self._one_turn, "turn"):
-            with self._seen_through():  # Once it is accepted, only this block can end the turn.
+            with self._shielded():  # Once it is accepted, only this block can end the turn.
                 sent = await self._session.send(text, images=images)
             turn, scope = TrackedTurn(self._session, driver, sent.id, text), anyio.CancelScope()
             driver.on_step = lambda: scope.cancel() if sent.done else None
@@ -62,11 +61,11 @@ class Tracker:
             finally:
                 current_turn.reset(outer)
                 driver.on_step = None
-                with self._seen_through():
-                    await self._finish(turn, end)
+                with self._shielded():
+                    await self._finish(sent, end)
 
     @contextlib.contextmanager
-    def _seen_through(self) -> Iterator[None]:
+    def _shielded(self) -> Iterator[None]:
         """Shield a turn's start or end. `Task.cancel()` passes any shield, and must leave no turn running."""
         try:
             with anyio.CancelScope(shield=True):
@@ -84,13 +83,13 @@ class Tracker:
             await driver.until(lambda: ahead.done)
             await self._wait_for_start(sent)
 
-    async def _finish(self, turn: TrackedTurn, end: Event | None) -> None:
+    async def _finish(self, turn: Turn[Any], end: Event | None) -> None:
         driver = self._driver
-        if not (driver.loop.closed or turn._is_over()):
+        if not (driver.loop.closed or turn.done):
             if end:
-                await turn._end(end)
+                await driver.end_turn(end)
             driver.may_respond = end is None
-            await driver.until(turn._is_over)
+            await driver.until(lambda: turn.done)
         driver.may_respond = False
 
     @property
@@ -163,8 +162,8 @@ async def track(
         journal: One that exists goes on. A turn that it leaves unfinished ends `interrupted`.
     """
     limits = dataclasses.replace(checked_limits(limits), max_parallel_tools=None)
-    driver = Rendezvous(tools, hooks, limits, deps, approver)
-    async with driver.agent._session(driver, journal, history, id, log, log_data) as session:
+    driver = TrackingDriver(tools, hooks, limits, SessionOptions(journal, deps, id, approver, log, log_data))
+    async with new_session(driver, history) as session:
         if driver.conversation.turn or driver.conversation.inbox:
             session.interrupt("the host stopped during this turn")
             await session.wait_until_idle()

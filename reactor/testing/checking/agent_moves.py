@@ -81,7 +81,7 @@ class AgentMoves:
         yield Event("tool_result", ToolResult(call.id, "it broke", "error", call.name))
         if self._hooked:
             yield Event("aborted", Stop(reason=_WHY, results=(_result(call),)))
-        if len(c.calls) == 1 and not (state.asks or state.answers or state.traits.host):
+        if len(c.calls) == 1 and not (state.asks or state.answers or state.options.host):
             child = ToolCall("inner", "child_tool")
             yield Event("approval_needed", Approval(f"{call.id}/inner", child, "a child asks", call.id))
 
@@ -115,9 +115,11 @@ _STOPPING = ("turn_timeout", "model_timeout", "stall_timeout")
 
 
 def _replies(settings: Settings, most: int) -> Iterator[Event]:
-    """An answer, then every sequence of calls, with one tool standing for all that have the same traits."""
+    """An answer, then every sequence of calls, with one tool standing for all that have the same options."""
     yield Event("ready_to_respond", _ANSWER)
-    kinds = {replace(traits, timeout=traits.timeout and 1): name for name, traits in settings.tools.items()}
+    kinds = {
+        replace(options, timeout=options.timeout and 1): name for name, options in settings.tools.items()
+    }
     names = list(kinds.values())
     # Each reply numbers its calls from 1, as some models do, so later ones repeat ids.
     batches = [
@@ -144,10 +146,10 @@ def _verdicts(event: str, reply: Reply | None) -> Iterator[Event]:
 def _check_results(state: Call) -> Iterator[Event]:
     call = state.call
     yield Event("tool_started", call)
-    if state.traits.hooked and not state.cleared:
+    if state.options.hooked and not state.cleared:
         yield Event("approval_needed", Approval(call.id, call, "a hook asks"))
         yield Event("tool_result", ToolResult(call.id, _WHY, "denied", call.name))
-    elif state.traits.alone:
+    elif state.options.alone:
         yield Event("tool_result", ToolResult(call.id, "it was never alone", "cancelled", call.name))
 
 

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from reactor.agent.agent import Agent
 from reactor.agent.pure.conversation import Call, Conversation
 from reactor.agent.pure.events import InitialContext
+from reactor.agent.spec import AgentSpec
 from reactor.core import Snapshot, Step, begin
 from reactor.core.codec import encode
 from reactor.errors import JournalError
+from reactor.journal.records import header_of
 from reactor.journal.replay import Reader, Replay
 from reactor.machine.five_rows import IDLE, THINKING, TOOL_CALL
 from reactor.machine.types import Event
-from reactor.runtime.writer import header_of
 from reactor.testing.checking.agent_moves import AgentMoves, late_result
 from reactor.testing.checking.report import Bounds
 from reactor.testing.checking.traces import record
@@ -43,7 +44,7 @@ class AgentWorld:
             max_steps=limits.max_steps and min(limits.max_steps, bounds.steps),
             model_retries=limits.model_retries and min(limits.model_retries, bounds.retries),
         )
-        self.seed = InitialContext(replace(agent._settings, limits=self.limits))
+        self.seed = InitialContext(replace(AgentSpec(agent).settings, limits=self.limits))
         self.machine, self._resting = agent.machine, resting
         self._moves = AgentMoves(agent, self.seed.settings, bounds)
         first = begin(self.machine, self.seed, 0.0)
@@ -90,7 +91,7 @@ class AgentWorld:
             here = (
                 last and (last.role, last.status, last.source, getattr(last, "partial", None)),
                 turn and snapshot.state == THINKING and limits.model_retries is not None and turn.retries,
-                turn and (len(turn.numbers), turn.asking is None, turn.retry_at is None),
+                turn and (len(turn.numbers), turn.model_token is None, turn.retry_at is None),
                 (len(c.calls), c.summary is None, "model" in node.notes.late, "tool" in node.notes.late),
                 tuple([entry.message.source for entry in c.inbox[:1]]),
             )
@@ -126,4 +127,4 @@ def _call_key(call: Call, memory: Memory) -> Hashable:
     if call.result:
         return call.phase, call.phase == "refused" and call.call.id in memory.started
     started = call.call.id in memory.started
-    return call.phase, call.traits, call.cleared, len(call.asks), len(call.answers), started
+    return call.phase, call.options, call.cleared, len(call.asks), len(call.answers), started

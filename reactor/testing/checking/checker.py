@@ -6,7 +6,7 @@ from typing import Any
 
 from reactor.agent.agent import Agent
 from reactor.agent.hooks import before_tool
-from reactor.agent.pure.planning import COMPACTING
+from reactor.agent.pure.table import COMPACTING
 from reactor.agent.tools import Tool
 from reactor.core import PlannedMachine
 from reactor.core.limits import Limits, checked_limits

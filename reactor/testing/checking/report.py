@@ -13,6 +13,7 @@ from reactor.testing.checking.traces import held_up
 from reactor.testing.scenarios.scenario import Scenario
 
 
+@checks_keywords
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bounds:
     """How far `check` looks. Within these, it tries everything.
@@ -41,9 +42,6 @@ class Bounds:
             if not is_amount(value, False, zero):
                 least = "0 or more" if zero else "above 0"
                 raise BuildError(f"Bounds: {name} is a whole number, {least}, not {value!r}")
-
-
-Bounds.__init__ = checks_keywords(Bounds.__init__)  # type: ignore[method-assign]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,9 +11,9 @@ from reactor.agent.pure.inbox import MESSAGES
 from reactor.core import Snapshot, Step, begin, step
 from reactor.core.codec import encode
 from reactor.errors import ReactorError
+from reactor.journal.records import header_of, record_of
 from reactor.machine.table import Machine
 from reactor.machine.types import INTERRUPT
-from reactor.runtime.writer import header_of, record_of
 from reactor.testing.scenarios.recorded import from_journal
 from reactor.testing.scenarios.scenario import (
     Behaviour,

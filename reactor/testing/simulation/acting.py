@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 from msgspec import structs
 
-from reactor.agent.context import ModelRequest
+from reactor.agent.model import ModelRequest
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.messages import Reply, ToolCall
 from reactor.errors import ModelError, ToolError

@@ -2,24 +2,25 @@
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
 
 from reactor.agent import hooks as agent_hooks
 from reactor.agent.agent import Agent
-from reactor.agent.context import ModelRequest, RunContext
+from reactor.agent.context import RunContext, context_parameter
+from reactor.agent.job_context import LocalJobContext
+from reactor.agent.model import ModelRequest
 from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Reply, ToolCall
-from reactor.agent.site import LiveSite
+from reactor.agent.spec import AgentSpec
 from reactor.agent.tools import Tool
 from reactor.errors import BuildError
 from reactor.machine.types import Transition
-from reactor.runtime.hooks import Abort, Ask, Deny, Hook, before, context_parameter
+from reactor.runtime.hooks import Abort, Ask, Deny, Hook, before
 from reactor.runtime.loop import Loop
-from reactor.suggestions import did_you_mean
+from reactor.suggestions import did_you_mean, nearest_word
 from reactor.testing.scenarios.scenario import Behaviour, Call, ModelLine, Scenario, UserLine
 from reactor.testing.scripted import ScriptedModel
 from reactor.testing.simulation import audit
@@ -27,15 +28,6 @@ from reactor.testing.simulation.acting import USUAL, Player, act, is_scripted, o
 from reactor.testing.simulation.cast import begin, call_as_the_loop_would, do_job, in_thread, watched_hooks
 from reactor.testing.simulation.stage import Activity, Stage, the_stage
 from reactor.testing.simulation.store import Store
-
-
-class _Context(RunContext):
-    """Runs a sync tool's thread in step with the simulation."""
-
-    __slots__ = ()
-
-    async def _in_thread(self, function: Callable[[], Any]) -> Any:
-        return await in_thread(function)
 
 
 class AgentPart:
@@ -53,8 +45,11 @@ class AgentPart:
         in_use = dict.fromkeys([*own, *(call.tool for call in self._calls)])
         for name in (name for name in part.tools if name not in in_use):
             # Left alone, a misspelt name would let the real tool run in place of its stand-in.
-            if "did you mean" in (hint := did_you_mean(name, (n for n in in_use if n not in part.tools))):
-                raise BuildError(f"scenario.tools: the agent has no tool {name!r}{hint}")
+            others = [other for other in in_use if other not in part.tools]
+            if nearest_word(name, others) is not None:
+                raise BuildError(
+                    f"scenario.tools: the agent has no tool {name!r}{did_you_mean(name, others)}"
+                )
         names = dict.fromkeys([*own, *part.tools, *called])
         self.agent = agent.replace(
             model=self._model,
@@ -64,6 +59,7 @@ class AgentPart:
             respond=self._respond if agent.respond or part.responds is not None else None,
             compaction=self._compact if agent.compaction else None,
         )
+        self.spec = AgentSpec(self.agent, thread_runner=in_thread)
 
     def misfits(self) -> Iterator[str]:
         """The script's calls that are not meant to fail, and that the agent can only refuse."""
@@ -98,7 +94,7 @@ class AgentPart:
         assert activity.loop
         player = self._player(stage, activity.loop)
         audit.request_arrives(stage, activity, request)
-        if isinstance(getattr(request.stream, "__self__", None), LiveSite):
+        if isinstance(getattr(request.stream, "__self__", None), LocalJobContext):
             request = _overheard(request, activity)
         conversation, own = activity.loop.snapshot.context, self.original.model
         again = player.is_second_try(conversation, activity)
@@ -125,11 +121,7 @@ class AgentPart:
             stage = await the_stage()
             activity = begin(stage, "tool", name)
             behaviour = self.behaviour(stage, activity.loop, ctx.call_id, name)
-            own_code = (
-                functools.partial(own.run, arguments, _Context(ctx._site, ctx.call_id))
-                if own and own.run
-                else None
-            )
+            own_code = functools.partial(own.run, arguments, ctx) if own and own.run else None
             activity.own_code = own_code is not None
             return await do_job(stage, activity, made.idempotent, act, behaviour, own_code, "ok")
 
@@ -140,7 +132,7 @@ class AgentPart:
         if own is None or self._part.responds is not None:
             work = functools.partial(anyio.sleep, self._part.responds or 0)
         else:
-            wanted = context_parameter(inspect.signature(own))
+            wanted = context_parameter(own)
             work = functools.partial(call_as_the_loop_would, own, text, **({wanted: ctx} if wanted else {}))
         await do_job(stage, begin(stage, "respond", own_code=own is not None), False, work)
 

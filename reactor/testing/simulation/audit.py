@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import structs
 
-from reactor.agent.context import ModelRequest
+from reactor.agent.model import ModelRequest
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Stop
 from reactor.agent.saved import Recording
-from reactor.core import Snapshot
+from reactor.core import Snapshot, tokens
 from reactor.core.codec import decode, encode
 from reactor.errors import JournalError
 from reactor.journal.replay import Reader, Replay
@@ -113,7 +113,7 @@ def _as_replayed(snapshot: Snapshot[Any]) -> Snapshot[Any]:
 
 
 def _tool_breach(activity: Activity, store: Store, statuses: Mapping[Any, str | None]) -> Breach | None:
-    call_id = activity.token.removeprefix("tool:")
+    call_id = tokens.key_of(activity.token)
     status = statuses.get(call_id)
     if status == "cancelled":
         return "Once", f"{activity} began, but the model is told that call {call_id!r} never did"
@@ -141,7 +141,7 @@ def _stream_breach(activity: Activity, store: Store) -> Breach | None:
         if (
             record.target != "THINKING"
             or record.event == "resumed"
-            or (record.token or "").startswith("model:")
+            or tokens.kind_of(record.token or "") == tokens.MODEL
         ):
             break
     return None

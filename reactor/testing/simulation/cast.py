@@ -10,11 +10,10 @@ from typing import Any
 import anyio
 
 from reactor.agent import hooks as agent_hooks
+from reactor.calling import call_sync_or_async
 from reactor.core.limits import Limits
 from reactor.machine.types import name_of
-from reactor.runtime.driver import is_async
 from reactor.runtime.hooks import Hook, after, before
-from reactor.runtime.loop import Loop
 from reactor.testing.scenarios.scenario import SlowHook
 from reactor.testing.simulation import audit
 from reactor.testing.simulation.stage import Activity, Stage, the_stage
@@ -31,16 +30,8 @@ def begin(stage: Stage, kind: str, name: str = "", own_code: bool = True) -> Act
             activity.store, activity.seq, activity.opening = store, len(store.written), store.openings
             store.loop = loop
         if kind in ("tool", "work", "model"):
-            activity.deadline = _deadline(loop, task.token)
+            activity.deadline = loop.policy.job_deadline(loop.snapshot, task.token)
     return activity
-
-
-def _deadline(loop: Loop[Any], token: str) -> float | None:
-    plan = loop.snapshot.plan
-    if (job := plan.jobs.get(token)) is None:
-        return None
-    covering = (timer for key, timer in plan.timers.items() if loop.driver.covers(key, timer, token, job))
-    return min([timer.deadline for timer in covering if timer.event != "stall_timeout"], default=None)
 
 
 async def do_job(stage: Stage, activity: Activity, again: bool, function: Any, *args: Any) -> Any:
@@ -52,10 +43,7 @@ async def do_job(stage: Stage, activity: Activity, again: bool, function: Any, *
 
 async def call_as_the_loop_would(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Call a function where the loop would: a sync one in a thread."""
-    if is_async(function):
-        return await function(*args, **keywords)
-    result = await in_thread(functools.partial(function, *args, **keywords))
-    return await result if hasattr(result, "__await__") else result
+    return await call_sync_or_async(function, args, keywords, in_thread)
 
 
 def in_thread(function: Callable[[], Any]) -> Awaitable[Any]:

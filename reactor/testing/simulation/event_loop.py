@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
+from reactor import wall_clock
+
 NO_NETWORK = "a simulation has no network or subprocesses; script this work, or fake it in `deps`"
 PATIENCE = 30.0  # Real seconds that a thread may take. After that it counts as hung.
 BUSY_TICKS = 5000  # Code that spins this long without progress lets the clock move, as it would in life.
@@ -20,12 +22,12 @@ BUSY_TICKS = 5000  # Code that spins this long without progress lets the clock m
 class SimulatedLoop(asyncio.BaseEventLoop):
     """It has no sockets or subprocesses. Timers due at one instant fire a tick apart, in the order set."""
 
-    reactor_epoch = 0.0
     _ready: Any
     _stopping: bool
 
     def __init__(self, now: float, swaps: Collection[float], ticks: int) -> None:
         super().__init__()
+        wall_clock.set_offset(self, 0.0)
         self.now, self.ticks_left, self.busy = now, ticks, 0
         self.ties: list[float] = []
         self.tasks: dict[asyncio.Task[Any], None] = {}

@@ -85,11 +85,12 @@ class Host:
 
     async def _open_and_serve(self) -> None:
         block = self.make()
-        self.stage.drivers += [] if isinstance(block, Session) else [block._loop.driver]
         life = self.stage.life
         async with block:
             self.block, self.is_open = block, True
-            loop = self.loop = self.store.loop = block._loop
+            loop = self.loop = self.store.loop = next(
+                each for each in reversed(self.stage.loops) if each.journal is self.store
+            )
             try:
                 for id in tuple(self.outbox):
                     self.spawn(self._deliver(id))
@@ -167,7 +168,9 @@ class Host:
             if life.dead or (loop and loop.closed):
                 return self.poke()
             # A plain machine's sender is also told of bad data, and of a hook that a fault has spoiled.
-            told = ReactorError | ConnectionError | TimeoutError if loop and loop.plain else _REFUSALS
+            told = (
+                ReactorError | ConnectionError | TimeoutError if loop and loop.policy.is_plain else _REFUSALS
+            )
             if isinstance(error, BuildError) or not isinstance(error, told):
                 self.error = self.error or error
             self.refused[id] = str(error)
@@ -189,7 +192,7 @@ class AgentHost(Host):
 
     async def serve(self, loop: Loop[Any]) -> None:
         def idle() -> bool:
-            return loop.snapshot.state == "IDLE" and not loop.snapshot.context.inbox and loop.at_rest()
+            return loop.snapshot.state == "IDLE" and not loop.snapshot.context.inbox and loop.is_at_rest()
 
         if self.store.on_commit:
             self.store.on_commit()
@@ -230,7 +233,7 @@ class AgentHost(Host):
                 self.spawn(self._provide(self.block, call))
 
     async def _provide(self, session: Session[Any], call: ToolCall) -> None:
-        behaviour = self.part.behaviour(self.stage, session._loop, call.id, call.name)
+        behaviour = self.part.behaviour(self.stage, self.loop, call.id, call.name)
         try:
             result = await self.stage.perform(self.stage.begin("tool", call.name), act, behaviour, None, "ok")
         except Exception as error:
@@ -261,7 +264,7 @@ class MachineHost(Host):
 
     async def serve(self, loop: Loop[Any]) -> None:
         while not self._over:
-            await loop.until(lambda: self._over or loop.at_rest())
+            await loop.until(lambda: self._over or loop.is_at_rest())
             if loop.closed:
                 raise loop.closed_error()
             state = loop.snapshot.state
@@ -277,7 +280,7 @@ class MachineHost(Host):
     def nudge(self) -> bool:
         """A machine that only waits for an event is at rest, not in a deadlock."""
         loop = self.loop
-        if self._over or not (self.is_open and loop and loop.at_rest()) or loop.snapshot.plan.jobs:
+        if self._over or not (self.is_open and loop and loop.is_at_rest()) or loop.snapshot.plan.jobs:
             return False
         self._end()
         return True

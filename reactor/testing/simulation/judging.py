@@ -154,7 +154,7 @@ def _unused(host: Host, ties: Sequence[float]) -> Iterator[str]:
                 yield f"no child agent named {name!r} ran{did_you_mean(name, stage.children)}"
         for id, line in host.unsent.items():
             yield f"{_named(id, line)} was never sent: the run came to rest without a row for it"
-        if host.loop and host.loop.plain and stage.scenario.expect == Expect():
+        if host.loop and host.loop.policy.is_plain and stage.scenario.expect == Expect():
             yield from (
                 f"{_named(id, host.lines[id])} was refused: {why}" for id, why in host.refused.items()
             )

@@ -2,24 +2,24 @@
 
 import contextvars
 import dataclasses
-import functools
 import gc
 import inspect
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from reactor.agent.agent import Agent, stand_in
-from reactor.agent.driver import AgentDriver
+from reactor.agent.agent import Agent
 from reactor.agent.hooks import POINTS
 from reactor.agent.pure.messages import Reply
+from reactor.agent.spec import AgentSpec
 from reactor.core.limits import Limits
 from reactor.errors import BuildError, describe
 from reactor.journal.memory import MemoryJournal
 from reactor.machine.table import Machine
 from reactor.machine.types import Event, name_of
+from reactor.runtime import instruments
 from reactor.runtime.hooks import Hook, checked_hooks
-from reactor.runtime.log import simulated
+from reactor.runtime.loop import Loop
 from reactor.suggestions import checks_keywords, did_you_mean
 from reactor.testing.scenarios.files import checked
 from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
@@ -121,8 +121,7 @@ class Simulator:
         host = (AgentHost if isinstance(subject, Agent) else MachineHost)(stage, store, deps)
         context = contextvars.Context()
         context.run(current.set, stage)
-        context.run(simulated.set, True)
-        context.run(stand_in.set, functools.partial(self._enlist, stage))
+        context.run(instruments.in_context.set, _SimulationInstrument(stage, self._part_for))
         swaps = [
             fault.at for fault in scenario.faults if fault.do == "swap" and not isinstance(fault.at, str)
         ]
@@ -132,7 +131,7 @@ class Simulator:
             while True:
                 self._dress(host, subject, scenario)
                 lives.append(life := SimulatedLoop(now, swaps, ticks))
-                stage.life, stage.drivers = life, []
+                stage.life, stage.loops = life, []
                 life.start(host.live(), context)
                 life.run_forever()
                 while not (life.dead or host.finished) and life.ticks_left > 0 and host.nudge():
@@ -186,18 +185,34 @@ class Simulator:
         elif isinstance(host, AgentHost):
             host.part = self._cast
 
-    def _enlist(self, stage: Stage, driver: AgentDriver, id: str | None) -> str:
-        """Give every agent that opens within the run its part."""
-        agent = driver.agent
-        if not isinstance(getattr(agent.model, "__self__", None), AgentPart):
-            part = self._children.get(agent.name)
-            if part is None or part.original is not agent:
-                scripted = stage.scenario.children.get(agent.name, _UNSCRIPTED)
-                part = self._children[agent.name] = AgentPart(agent, scripted, True)
-            driver.agent = part.agent
-            stage.children.append(agent.name)
-        stage.drivers.append(driver)
-        return id or f"{agent.name}-{len(stage.children)}"
+    def _part_for(self, stage: Stage, agent: Any) -> AgentPart:
+        """The part that an agent plays, when a session of it is made within the run."""
+        owner = getattr(agent.model, "__self__", None)
+        if isinstance(owner, AgentPart) and owner.agent is agent:
+            return owner
+        part = self._children.get(agent.name)
+        if part is None or part.original is not agent:
+            scripted = stage.scenario.children.get(agent.name, _UNSCRIPTED)
+            part = self._children[agent.name] = AgentPart(agent, scripted, True)
+        stage.children.append(agent.name)
+        return part
+
+
+class _SimulationInstrument(instruments.Instrument):
+    """Scripts and watches every agent that is opened within a simulated run, children included."""
+
+    mutes_log = True  # A sweep's thousands of runs would drown the host's real ones.
+
+    def __init__(self, stage: Stage, part_for: Callable[[Stage, Any], AgentPart]) -> None:
+        self._stage = stage
+        self._part_for = part_for
+
+    def session_created(self, spec: AgentSpec, id: str | None) -> tuple[AgentSpec, str]:
+        part = self._part_for(self._stage, spec.agent)
+        return part.spec, id or f"{spec.agent.name}-{len(self._stage.children)}"
+
+    def run_opened(self, loop: Loop[Any], context: Any, lines: Sequence[bytes]) -> None:
+        self._stage.loops.append(loop)
 
 
 def _called(maker: Callable[..., Any], *args: Any) -> Any:

@@ -17,7 +17,7 @@ import anyio
 
 from reactor.errors import describe
 from reactor.runtime.loop import Loop
-from reactor.runtime.tasks import Task
+from reactor.runtime.tasks import Task, current_task
 from reactor.testing.scenarios.moments import KINDS, Point, read_moment
 from reactor.testing.scenarios.scenario import ON_WORK, Call, Fault, Scenario
 from reactor.testing.scripted import ScriptedModel
@@ -78,7 +78,7 @@ class Stage:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         self.activities: list[Activity] = []
-        self.drivers: list[Any] = []  # Of the runs opened in this life, children included.
+        self.loops: list[Loop[Any]] = []  # The runs opened in this life, children included.
         self.players: dict[object, Any] = {}
         self.landed: dict[int, float] = {}  # When each fault, by its index, did.
         self.breaches: list[tuple[str, str]] = []
@@ -110,11 +110,10 @@ class Stage:
 
     def running(self) -> tuple[Loop[Any], Task] | tuple[None, None]:
         """The run and the job that the current task serves."""
-        native = asyncio.current_task()
-        for driver in reversed(self.drivers):
-            for task in driver.loop.crew.tasks if driver.loop.id else ():
-                if task._native is native:
-                    return driver.loop, task
+        task = current_task()
+        for loop in reversed(self.loops):
+            if task and task.owner is loop.tasks:
+                return loop, task
         return None, None
 
     def land(self, index: int, activity: Activity | None = None) -> None:

@@ -7,7 +7,7 @@ from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Incoming, Stop
 from reactor.agent.pure.messages import Reply, ToolResult
 from reactor.agent.saved import Recording, Source
-from reactor.core import Job, Snapshot, Step
+from reactor.core import Job, Snapshot, Step, tokens
 from reactor.journal.records import Record
 
 _MARKED = ("interrupt", "resumed", "compact")
@@ -144,7 +144,7 @@ class _Lanes:
             span = self.open.pop(token)
             span.end = self.now
             span.status, span.note = _ending(before.plan.jobs[token], token, step, old)
-            if token.startswith("check:") and span.start == span.end and span.status == "ok":
+            if tokens.kind_of(token) == tokens.CHECK and span.start == span.end and span.status == "ok":
                 self.spans.pop(
                     next(at for at in range(-1, -len(self.spans) - 1, -1) if self.spans[at] is span)
                 )

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from reactor import Agent, Reply, Row, Tool, UserMessage, before_tool
-from reactor.agent.pure import calls, endings, inbox, planning, turns
+from reactor.agent.pure import calls, endings, inbox, table, turns
 from reactor.core import stepping
 from reactor.testing import Bounds, check, simulate
 
@@ -43,12 +43,12 @@ def swap(role, old, new):
     return table_with(lambda row: replace(row, **{role: new}) if getattr(row, role) is old else row)
 
 
-def agent_on(table):
+def agent_on(machine):
     async def run(*_):
         return "done"
 
     tools = [Tool("search", run=run, idempotent=True), Tool("charge", run=run)]
-    kind = type("Planted", (Agent,), {"machine": table or TABLE})
+    kind = type("Planted", (Agent,), {"machine": machine or TABLE})
     return kind(run, tools=tools, hooks=[before_tool("charge")(lambda call: None)], compaction=run)
 
 
@@ -149,9 +149,9 @@ def a_message_sent_again_with_its_id_is_accepted_again(patch):
 @fault("Heard", "resumed", 2, crashes=1)
 def a_crash_forgets_news_that_was_accepted(patch):
     def forget(t):
-        return replace(planning.resume(t), inbox=tuple(e for e in t.context.inbox if e.mode != "note"))
+        return replace(table.resume(t), inbox=tuple(e for e in t.context.inbox if e.mode != "note"))
 
-    return swap("update", planning.resume, forget)
+    return swap("update", table.resume, forget)
 
 
 @fault("Once", "tool_started resumed", 5, crashes=1)
@@ -160,11 +160,11 @@ def a_resume_starts_every_cut_off_call_again(patch):
         again = tuple(
             replace(c, phase="waiting", cleared=True) if c.phase == "running" else c for c in t.context.calls
         )
-        return planning.resume(replace(t, context=replace(t.context, calls=again)))
+        return table.resume(replace(t, context=replace(t.context, calls=again)))
 
-    job = planning.Job
-    patch(planning, "Job", lambda kind, subject, _: job(kind, subject, True))
-    return swap("update", planning.resume, requeue)
+    job = table.Job
+    patch(table, "Job", lambda kind, subject, _: job(kind, subject, True))
+    return swap("update", table.resume, requeue)
 
 
 @fault("Once", "tool_timeout", 6)

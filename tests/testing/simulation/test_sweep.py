@@ -6,10 +6,10 @@ import pytest
 from msgspec import structs
 
 from reactor import Agent, BuildError, Machine, Reply, RunContext, ToolCall
-from reactor.agent.driver import AgentDriver
+from reactor.agent.policy import AgentPolicy
+from reactor.core.policy import Policy
 from reactor.runtime import loop
-from reactor.runtime.jobs import Jobs
-from reactor.runtime.tasks import Crew
+from reactor.runtime.tasks import Task, TaskSet
 from reactor.runtime.writer import Writer
 from reactor.testing import (
     Behaviour,
@@ -139,26 +139,30 @@ def start_effects_before_the_write(monkeypatch):
 
 
 def forget_the_streamed_text(monkeypatch):
-    def stamp_without_text(self, event):
-        stamped = stamp(self, event)
-        if stamped.name != "interrupt":
-            return stamped
-        return structs.replace(stamped, data=structs.replace(stamped.data, text=""))
+    def attach_all_but_text(self, snapshot, event):
+        event = attach(self, snapshot, event)
+        if event.name != "interrupt":
+            return event
+        return structs.replace(event, data=structs.replace(event.data, text=""))
 
-    stamp = AgentDriver.stamp
-    monkeypatch.setattr(AgentDriver, "stamp", stamp_without_text)
+    attach = AgentPolicy.attach_partial_results
+    monkeypatch.setattr(AgentPolicy, "attach_partial_results", attach_all_but_text)
 
 
 def never_cancel(monkeypatch):
-    monkeypatch.setattr(Jobs, "cancel", lambda *_: None)
-    monkeypatch.setattr(Jobs, "preempt", lambda *_: None)
+    def cancel_only_hooks(self):
+        if "hooks" in self.token:
+            cancel(self)
+
+    cancel = Task.cancel
+    monkeypatch.setattr(Task, "cancel", cancel_only_hooks)
 
 
 def leave_clean_up_running(monkeypatch):
-    async def join_only_the_pump(self, on_overdue):
-        await self.wait_while(lambda task: task.token == "loop")
+    async def join_only_the_dispatcher(self, on_overdue):
+        await self.wait_for(lambda task: task.token == "dispatcher")
 
-    monkeypatch.setattr(Crew, "join", join_only_the_pump)
+    monkeypatch.setattr(TaskSet, "join", join_only_the_dispatcher)
 
 
 def write_interrupts_without_their_data(monkeypatch):
@@ -189,7 +193,7 @@ def test_the_sweep_finds_a_fault_planted_in_the_loop(plant, name, monkeypatch):
 
 
 def test_the_sweep_finds_a_loop_that_starts_work_again_after_a_crash(monkeypatch):
-    monkeypatch.setattr(Jobs, "lose", lambda self, token, *_: self.pending.append(token))
+    monkeypatch.setattr(Policy, "may_restart", lambda *_: True)
     table = Machine("paying", {("paying", "charged"): "paid", ("paying", "failed"): "unpaid"})
     scenario = Scenario(states={"paying": Behaviour(returns="charged")})
     assert names(sweep(scenario, table, faults=["crash"])) == {"Once"}

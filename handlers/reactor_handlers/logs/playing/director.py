@@ -86,7 +86,7 @@ class Director:
             request.stream(cue.text)
         # A journal has no chunks, but a model that did not stall must have sent some.
         stall = None if cue.stalls else conversation.settings.limits.stall_timeout
-        waiting = self._enter(conversation.running.asking or "", cue)
+        waiting = self._enter(conversation.running.model_token or "", cue)
         while not waiting.go.is_set():
             with anyio.move_on_after(stall and stall / 2):
                 await waiting.go.wait()

@@ -14,7 +14,7 @@ from reactor.journal.protocol import Journal
 PAUSES_BETWEEN_READS = (0.25, 0.5, 1, 2, 4)
 
 
-class Follower:
+class JournalReplica:
     """It goes forwards cheaply. To go back, it starts again from the header."""
 
     def __init__(self, journal: Journal) -> None:

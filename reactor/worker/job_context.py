@@ -1,7 +1,6 @@
-"""One job's place on a worker, far from its run."""
+"""`RemoteJobContext`: one job's link, on a worker, to a run that is elsewhere."""
 
 import math
-import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -11,23 +10,31 @@ from reactor.agent.pure import calls
 from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.events import Approval
 from reactor.agent.pure.messages import Reply, ToolResult, Usage
+from reactor.calling import Threads
 from reactor.core import Snapshot
 from reactor.errors import Closed, encodable
 from reactor.machine.types import Event
 from reactor.runtime.backends import current_backend
-from reactor.runtime.driver import Work
+from reactor.runtime.loop import Work
 from reactor.worker import wire
 
 T = TypeVar("T")
-# Most jobs end straight after what they hold, and their own report is then enough.
-WORTH_TELLING_AFTER = 0.05
-# A run can't hand over during a job, and an engine limits its requests. So after telling of tokens, a job
-# rests for this share of its age: one that spends all the time makes under 100 requests in ten minutes.
-REST = 0.1
+# Seconds before progress is sent. Most jobs end within that, and their own report is then enough.
+PROGRESS_DELAY = 0.05
+# An engine limits the requests to one run, which cannot hand over during a job. So after reporting tokens, a
+# job pauses for this share of its age. One that spends all the time makes under 100 requests in ten minutes.
+PROGRESS_PAUSE = 0.1
 
 
-class RemoteSite:
-    """A `Site` whose run is at the other end of a link."""
+class RemoteJobContext:
+    """A `JobContext` whose run is at the other end of a link.
+
+    Args:
+        work: What the job may know of its run.
+        snapshot: The run as the journal had it when the job began.
+        link: The engine's way to the run.
+        reread: Returns the run as the journal has it now.
+    """
 
     def __init__(
         self,
@@ -42,9 +49,9 @@ class RemoteSite:
         self.spent: Usage | None = None
         self.chunks: list[str] = []
         self._backend = current_backend()  # A sync model or tool calls in from its own thread.
-        self._heard = self._backend.time()
-        self._untold, self._held = anyio.Event(), anyio.Event()
-        self._threads: list[threading.Event] = []
+        self._last_output = self._backend.time()
+        self._changed, self._kept = anyio.Event(), anyio.Event()
+        self.threads = Threads()
 
     @property
     def conversation(self) -> Conversation:
@@ -53,7 +60,7 @@ class RemoteSite:
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"request.stream takes text, not {type(text).__name__}")
-        self._heard = self._backend.time()
+        self._last_output = self._backend.time()
         self.chunks.append(encodable(text))
 
     def retract(self) -> None:
@@ -61,24 +68,25 @@ class RemoteSite:
 
     def spend(self, usage: Usage) -> None:
         self.spent = usage + self.spent
-        self._backend.call_from_any_thread(lambda: self._untold.set())
+        self._backend.call_from_any_thread(lambda: self._changed.set())
 
-    def hold(self, finished: Reply | ToolResult) -> None:
+    def keep(self, finished: Reply | ToolResult) -> None:
         self.finished = finished
-        self._held.set()
-        self._untold.set()
+        self._kept.set()
+        self._changed.set()
 
     async def report(self, event: Event) -> None:
         request = wire.Request(wire.pack(Event(event.name, event.data, self.work.key)))
         if not (await wire.post(self._link, request)).taken:
             raise Closed("this work has been cancelled")
-        self._snapshot, self._heard = await self._reread(), anyio.current_time()
+        self._snapshot, self._last_output = await self._reread(), anyio.current_time()
 
     async def ask(self, approval: Approval) -> str | None:
         while True:
             call = calls.find(self.conversation, approval.via or "")
-            if answer := next((each for each in call.answers if each.id == approval.id), None):
-                return answer.reason
+            for answer in call.answers:
+                if answer.id == approval.id:
+                    return answer.reason
             if approval.id not in (asked.id for asked in self.conversation.approvals):
                 await self.report(Event("approval_needed", approval))
                 continue
@@ -87,44 +95,30 @@ class RemoteSite:
             if self._snapshot.seq == seen:
                 raise Closed("the session is no longer running")
 
-    async def in_thread(self, function: Callable[[], T]) -> T:
-        def body() -> T:
-            self._threads.append(over := threading.Event())
-            try:
-                return function()
-            finally:
-                over.set()
-
-        return await anyio.to_thread.run_sync(body, abandon_on_cancel=True)
+    async def run_in_thread(self, function: Callable[[], T]) -> T:
+        return await self.threads.run(function)
 
     async def wait_until_alone(self) -> None:
         await wire.until(self._link, lambda status: status.alone)
 
-    async def keep_run_told(self) -> None:
-        """Send on what the job holds, so that it is kept if the turn is stopped."""
+    async def send_progress(self) -> None:
+        """Keep sending the job's partial results to the run, so that a Stop keeps them."""
         began = anyio.current_time()
         while True:
-            await self._untold.wait()
-            await anyio.sleep(WORTH_TELLING_AFTER)
-            self._untold, self._held = anyio.Event(), anyio.Event()
-            made = wire.Made(finished=self.finished, spent=self.spent)
+            await self._changed.wait()
+            await anyio.sleep(PROGRESS_DELAY)
+            self._changed, self._kept = anyio.Event(), anyio.Event()
+            progress = wire.Progress(finished=self.finished, spent=self.spent)
             try:
-                await wire.post(self._link, wire.Request(token=self.work.key, made=made))
+                await wire.post(self._link, wire.Request(token=self.work.key, made=progress))
             except Exception:  # It must not fail the job, so it is only tried again.
-                self._untold.set()
+                self._changed.set()
                 await anyio.sleep(wire.LONGEST_PAUSE)
             else:
-                with anyio.move_on_after(REST * (anyio.current_time() - began)):
-                    await self._held.wait()
+                with anyio.move_on_after(PROGRESS_PAUSE * (anyio.current_time() - began)):
+                    await self._kept.wait()
 
-    async def stall(self, seconds: float) -> None:
+    async def wait_for_stall(self, seconds: float) -> None:
         """Return once the model has been silent for this long."""
-        while self.finished or anyio.current_time() < self._heard + seconds:
-            await anyio.sleep_until(math.inf if self.finished else self._heard + seconds)
-
-    async def join_threads(self, seconds: float | None) -> None:
-        """A cancelled call counts as running while its thread does, so that a tool that runs alone waits."""
-        with anyio.move_on_after(seconds, shield=True):
-            for over in self._threads:
-                while not over.is_set():
-                    await anyio.sleep(wire.FIRST_PAUSE)
+        while self.finished or anyio.current_time() < self._last_output + seconds:
+            await anyio.sleep_until(math.inf if self.finished else self._last_output + seconds)

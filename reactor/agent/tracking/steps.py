@@ -1,25 +1,27 @@
 """The blocks with which a host marks one turn's model steps and tool calls."""
 
 import contextlib
+import copy
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import anyio
 
-from reactor.agent import validation, work
-from reactor.agent.context import ModelRequest
+from reactor.agent import validation
+from reactor.agent.model import ModelRequest
+from reactor.agent.policy import error_result
 from reactor.agent.pure.calls import CUT_OFF, NEVER_STARTED, result_for
 from reactor.agent.pure.events import Stop
 from reactor.agent.pure.messages import Message, Reply, ToolCall, ToolResult
 from reactor.agent.pure.turns import limit_reached
 from reactor.agent.result import Result, result_of
 from reactor.agent.session import Session
-from reactor.agent.tracking.rendezvous import Rendezvous, Visit
-from reactor.errors import Closed, EventDeclined, ModelError, ToolError, TurnError, describe, encodable
+from reactor.agent.tracking.driver import Handoff, TrackingDriver
+from reactor.core import tokens
+from reactor.errors import Closed, ModelError, ToolError, TurnError, describe, encodable
 from reactor.machine.five_rows import RESPONDING
 from reactor.machine.types import Event
-from reactor.runtime.mailbox import Letter
 
 ANOTHER_STEP = "The host did not take this answer, and asked for another."
 current_turn: ContextVar["TrackedTurn | None"] = ContextVar("reactor_tracked_turn", default=None)
@@ -75,12 +77,12 @@ class TrackedTurn:
         text: The user's message, as hooks left it.
     """
 
-    def __init__(self, session: Session[Any], driver: Rendezvous, number: int, text: str) -> None:
+    def __init__(self, session: Session[Any], driver: TrackingDriver, number: int, text: str) -> None:
         self._session, self._driver, self._number, self.text = session, driver, number, text
         self._one_step = anyio.Lock()
         self._unmarked: list[ToolCall] = []
         self._batch_at = 0
-        self._broken: tuple[Visit, str] | None = None  # A step that the host may try again.
+        self._broken: tuple[Handoff, str] | None = None  # A step that the host may try again.
 
     @staticmethod
     def current() -> "TrackedTurn":
@@ -96,7 +98,7 @@ class TrackedTurn:
     @property
     def messages(self) -> Sequence[Message]:
         """The whole conversation so far."""
-        return self._driver.conversation.messages
+        return self._session.messages
 
     @property
     def result(self) -> Result[str]:
@@ -117,22 +119,23 @@ class TrackedTurn:
         """
         driver = self._driver
         async with one_at_a_time(self._one_step, "model step"):
-            token, visit = await self._next_step()
-            step, first = ModelStep(visit.given), len(driver.conversation.messages)
+            token, handoff = await self._next_step()
+            step, first = ModelStep(handoff.input), len(driver.conversation.messages)
             try:
-                with visit.scope:
+                with handoff.scope:
                     yield step
                     if step._provided is None:
                         raise RuntimeError("a model step must end with step.provide(reply)")
             except BaseException as error:
-                self._broken = visit, describe(error)
+                self._broken = handoff, describe(error)
                 raise
-            visit.made = step._provided
+            handoff.output = step._provided
             await self._until(lambda: token not in driver.loop.snapshot.plan.jobs)
             added = driver.conversation.messages[first:]
             if not (added and isinstance(added[0], Reply)):
                 raise TimeoutError("the model step timed out")
-            step.reply, self._unmarked, self._batch_at = added[0], list(added[0].tool_calls), first
+            step.reply = copy.deepcopy(added[0])  # The host goes on with it, and may change it.
+            self._unmarked, self._batch_at = list(added[0].tool_calls), first
             step.feedback = added[1].text if len(added) > 1 and added[1].source == "feedback" else None
 
     @contextlib.asynccontextmanager
@@ -151,31 +154,31 @@ class TrackedTurn:
             if not self._unmarked:
                 raise ToolError("A hook took this call away.")
             known = self._unmarked.pop(0)
-        driver, batch_at, visit = self._driver, self._batch_at, Visit()
-        driver.visits[f"tool:{known.id}"] = visit
+        driver, batch_at, handoff = self._driver, self._batch_at, Handoff()
+        driver.handoffs[tokens.for_tool(known.id)] = handoff
 
         def result() -> Any:
             return self._result_of(known, batch_at)
 
         try:
-            await self._until(lambda: visit.given is not None or result())
+            await self._until(lambda: handoff.input is not None or result())
             if result():
                 raise ToolError(result().text)
-            use, outer = ToolUse(known, visit.given), current_turn.set(None)
+            use, outer = ToolUse(known, handoff.input), current_turn.set(None)
             try:
-                with visit.scope:
+                with handoff.scope:
                     yield use
-                    visit.made = use.result
+                    handoff.output = use.result
             except Exception as error:
-                visit.made = work.call_failure(known, error)
+                handoff.output = error_result(known, error)
                 await driver.until(result)
                 raise
             finally:
                 current_turn.reset(outer)
         except anyio.get_cancelled_exc_class():
-            began = visit.given is not None
+            began = handoff.input is not None
             cut = result_for(known, *(("unknown", CUT_OFF) if began else ("cancelled", NEVER_STARTED)))
-            visit.made = visit.made or cut
+            handoff.output = handoff.output or cut
             driver.loop.waiters.wake_readers()
             raise
         await self._until(result)
@@ -207,7 +210,7 @@ class TrackedTurn:
         ]
         return next((r for r in results if isinstance(r, ToolResult) and r.call_id == call.id), None)
 
-    async def _next_step(self) -> tuple[str, Visit]:
+    async def _next_step(self) -> tuple[str, Handoff]:
         driver = self._driver
         self._stop_if_over()
         while self._unmarked:
@@ -215,43 +218,38 @@ class TrackedTurn:
             driver.skipped[call.id] = result_for(call, "cancelled", NEVER_STARTED)
         if self._broken:
             (broken, why), self._broken = self._broken, None
-            broken.made = ModelError(why, retryable=True, retry_after=0)
+            broken.output = ModelError(why, retryable=True, retry_after=0)
         if driver.loop.snapshot.state == RESPONDING:
             await self._reopen()
 
-        def unvisited() -> str | None:
-            asking = driver.conversation.running.asking
-            return None if asking in driver.visits else asking
+        def unclaimed_step() -> str | None:
+            asking = driver.conversation.running.model_token
+            return None if asking in driver.handoffs else asking
 
         while True:
-            await self._until(unvisited)
-            token, visit = unvisited() or "", Visit()
-            driver.visits, driver.skipped = {token: visit}, {}
-            self._broken = visit, "the host left the step before it began"
-            await self._until(lambda: visit.given or unvisited())  # noqa: B023
+            await self._until(unclaimed_step)
+            token, handoff = unclaimed_step() or "", Handoff()
+            driver.handoffs, driver.skipped = {token: handoff}, {}
+            self._broken = handoff, "the host left the step before it began"
+            await self._until(lambda: handoff.input or unclaimed_step())  # noqa: B023
             self._broken = None
-            if not unvisited():
-                return token, visit
+            if not unclaimed_step():
+                return token, handoff
 
     async def _reopen(self) -> None:
         """The host goes on past an answer, which to the table is steering."""
         if limit := limit_reached(self._driver.conversation):
-            await self._end(Event("aborted", Stop(reason=f"the host asked for another step past {limit}")))
+            await self._driver.end_turn(
+                Event("aborted", Stop(reason=f"the host asked for another step past {limit}"))
+            )
         else:
             await self._session.notify(ANOTHER_STEP, source="feedback", wake=True)
             self._driver.may_respond = True
 
-    async def _end(self, event: Event) -> None:
-        with contextlib.suppress(EventDeclined):
-            await self._driver.loop.send(Letter(event, "interrupt"))
-
-    def _is_over(self) -> bool:
-        return self._driver.conversation.endings.find(self._number) is not None
-
     def _stop_if_over(self) -> None:
-        if self._is_over():
+        if self._driver.is_over(self._number):
             raise TurnError(self.result.outcome, self.result.error)
 
     async def _until(self, condition: Callable[[], object]) -> None:
-        await self._driver.until(lambda: self._is_over() or condition())
+        await self._driver.until(lambda: self._driver.is_over(self._number) or condition())
         self._stop_if_over()

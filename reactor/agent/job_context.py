@@ -1,0 +1,129 @@
+"""`LocalJobContext`: one job's link to a session in the same process."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from reactor.agent.feed import Feed
+from reactor.agent.policy import PartialResult
+from reactor.agent.pure import calls
+from reactor.agent.pure.conversation import Conversation
+from reactor.agent.pure.events import Approval
+from reactor.agent.pure.messages import Reply, ToolResult, Usage
+from reactor.calling import Threads
+from reactor.core import tokens
+from reactor.errors import encodable
+from reactor.machine.types import Event
+from reactor.runtime.loop import Loop, Work
+from reactor.runtime.tasks import Task
+
+T = TypeVar("T")
+
+
+class SessionState(Protocol):
+    """What the jobs of one session share. `AgentDriver` is it."""
+
+    loop: Loop[Conversation]
+    feed: Feed
+    deps: Any
+    threads: Threads
+
+    @property
+    def parent_deadline(self) -> float | None: ...
+
+    def charge_parent(self) -> None: ...
+
+
+class NoTask(NamedTuple):
+    """Stands in for a `Task` where the code runs in the host's own, as the hooks on a provided result do."""
+
+    token: str
+    cancelled: bool = False
+    done: bool = True
+
+
+class LocalJobContext:
+    """A `JobContext` for a live session. Once its task is cancelled, it keeps nothing more but tokens spent.
+
+    Attributes:
+        session: The session that the job belongs to.
+        task: The task that runs the job.
+        partial: What the job has produced so far.
+    """
+
+    __slots__ = ("partial", "session", "task")
+
+    def __init__(self, session: SessionState, task: Task | NoTask) -> None:
+        self.session = session
+        self.task = task
+        self.partial = PartialResult()
+
+    @property
+    def deps(self) -> Any:
+        return self.session.deps
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.session.loop.snapshot.context
+
+    @property
+    def work(self) -> Work:
+        work = self.session.loop.work_for(self.task.token)
+        outer = self.session.parent_deadline
+        if outer is not None and (work.deadline is None or outer < work.deadline):
+            return dataclasses.replace(work, deadline=outer)
+        return work
+
+    def stream(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"request.stream takes text, not {type(text).__name__}")
+        loop = self.session.loop
+        if self.task.cancelled or self.task.done or loop.call_on_loop_thread(self.stream, text):
+            return
+        self.partial.last_output = loop.now()
+        if text:
+            text = encodable(text)
+            self.partial.chunks.append(text)
+            self.session.feed.add_text(text)
+
+    def retract(self) -> None:
+        if self.session.loop.call_on_loop_thread(self.retract):
+            return
+        if self.partial.chunks and not (self.task.cancelled or self.task.done):
+            self.partial.chunks = []
+            self.session.feed.retract()
+
+    def spend(self, usage: Usage) -> None:
+        self.partial.spent = usage + self.partial.spent
+        self.session.charge_parent()
+
+    def keep(self, finished: Reply | ToolResult) -> None:
+        if not self.task.cancelled:
+            self.partial.finished = finished
+
+    async def report(self, event: Event, next_token: str | None = None) -> None:
+        """Have an event journalled. With `next_token`, this task then goes on as the job that it starts."""
+        event = Event(event.name, event.data, self.task.token)
+        await self.session.loop.send(event, "result", next_token=next_token)
+
+    async def ask(self, approval: Approval) -> str | None:
+        while True:
+            call = calls.find(self.conversation, approval.via or "")
+            for answer in call.answers:
+                if answer.id == approval.id:
+                    return answer.reason
+            # After a restart it may have been asked already.
+            if any(asked.id == approval.id for asked, _ in call.asks):
+                await self.session.loop.waiters.changed()
+            else:
+                await self.report(Event("approval_needed", approval))
+
+    async def run_in_thread(self, function: Callable[[], T]) -> T:
+        return await self.session.threads.run(function)
+
+    async def wait_until_alone(self) -> None:
+        def is_cancelled_call(task: Task) -> bool:
+            return task.cancelled and tokens.kind_of(task.token) == tokens.TOOL
+
+        await self.session.loop.tasks.wait_for(is_cancelled_call)
+        await self.session.threads.join()

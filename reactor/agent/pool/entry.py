@@ -1,0 +1,102 @@
+"""`PoolEntry`: one session's time in a pool's memory, from its opening to its eviction."""
+
+import contextlib
+
+import anyio
+
+from reactor.agent.driver import AgentDriver
+from reactor.agent.pool.slots import runs_code
+from reactor.agent.session import new_session
+from reactor.journal.store import Store
+
+
+class PoolEntry:
+    """A session, and who is using it. The pool makes one for each session that it opens, and runs `serve`.
+
+    Attributes:
+        holders: How many of the host's tasks are in `Sessions.open` for it.
+        opened: It has been opened, though it may since have closed.
+        leaving: It is being evicted.
+        ready: Set once it has opened, or never will.
+        gone: Set once it has left the pool.
+        error: Why it left, if it failed.
+    """
+
+    __slots__ = ("_uses", "driver", "error", "gone", "holders", "id", "leaving", "opened", "ready", "session")
+
+    def __init__(self, id: str, driver: AgentDriver) -> None:
+        self.id = id
+        self.driver = driver
+        self.session = new_session(driver)
+        self.holders = 0
+        self._uses = 0
+        self.opened = False
+        self.leaving = False
+        self.ready = anyio.Event()
+        self.gone = anyio.Event()
+        self.error: BaseException | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self.opened and not (self.leaving or self.driver.loop.closed)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it is idle, or waits only for a person or the host."""
+        return self.usable and self.driver.loop.is_at_rest()
+
+    def release(self) -> None:
+        """A holder has left `Sessions.open`."""
+        self.holders -= 1
+        self._uses += 1
+        if self.usable and not self.holders:
+            self.driver.loop.waiters.wake()
+
+    async def serve(self, store: Store, idle_timeout: float | None) -> float | None:
+        """Keep the session open until it has been unused for long enough. Returns when it is next due."""
+        async with self.session:
+            self.opened = True
+            self.ready.set()
+            while not await self._wait_until_evictable(store, idle_timeout):
+                pass
+            self.leaving = True
+            return self._next_due()
+
+    async def settle(self, store: Store) -> None:
+        """Tell the store that nothing is left to do for now, if that is so."""
+        if self._can_close():
+            # If this fails, the store still lists the session as due, and it is opened once for nothing.
+            with contextlib.suppress(Exception):
+                await store.settle(self.id, self.driver.loop.snapshot.seq, self._next_due())
+
+    async def _wait_until_evictable(self, store: Store, idle_timeout: float | None) -> bool:
+        """Wait until the session is unused, and then for the timeout. False if it was used meanwhile."""
+        loop = self.driver.loop
+        await loop.until(lambda: not self.holders and self._can_close())
+        uses, seq = self._uses, loop.snapshot.seq
+
+        def was_used() -> bool:
+            changed = self._uses != uses or loop.snapshot.seq != seq
+            return bool(self.holders) or changed or not self._can_close()
+
+        with anyio.move_on_after(idle_timeout):
+            await loop.until(was_used)
+        # A `turn.result()` may outlast the block that sent the message.
+        while loop.waiters.count and not was_used():
+            with anyio.move_on_after(idle_timeout or 1):
+                await loop.until(was_used)
+        if not was_used():
+            await self.settle(store)
+        return not was_used()
+
+    def _can_close(self) -> bool:
+        """Whether closing it changes nothing. Of all timers, only an approval's runs while it is closed."""
+        if not self.is_at_rest:
+            return False
+        plan = self.driver.loop.snapshot.plan
+        has_other_timer = any(timer.event != "approval_timeout" for timer in plan.timers.values())
+        return not has_other_timer and not any(map(runs_code, plan.jobs.values()))
+
+    def _next_due(self) -> float | None:
+        timers = self.driver.loop.snapshot.plan.timers
+        return min((timer.deadline for timer in timers.values()), default=None)

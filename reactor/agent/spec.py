@@ -1,0 +1,111 @@
+"""`AgentSpec`: an agent's definition, checked and arranged for running."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from reactor.agent.context import context_parameter
+from reactor.agent.model import Compaction, Model
+from reactor.agent.policy import AgentPolicy
+from reactor.agent.pure.conversation import Conversation
+from reactor.agent.pure.events import ANY_TOOL, Settings, ToolOptions
+from reactor.agent.pure.messages import ToolCall
+from reactor.agent.schema import schema_of
+from reactor.agent.tools import Tool
+from reactor.calling import ThreadRunner, run_in_thread
+from reactor.core.limits import Limits
+from reactor.errors import BuildError, describe
+from reactor.machine.table import Machine
+from reactor.runtime.hooks import Hook, TransitionHooks
+from reactor.suggestions import did_you_mean
+
+
+class AgentDefinition(Protocol):
+    """The attributes of an `Agent`, for the modules that it imports."""
+
+    machine: Machine[Conversation]
+    model: Model
+    instructions: str
+    tools: tuple[Tool, ...]
+    hooks: tuple[Hook, ...]
+    limits: Limits
+    output: Any
+    respond: Callable[..., Any] | None
+    compaction: Compaction | None
+    name: str
+
+
+class AgentSpec:
+    """What sessions, workers and the checker need of an agent, worked out once. It holds no running state.
+
+    Args:
+        agent: The agent.
+        thread_runner: Runs its sync tools.
+
+    Attributes:
+        settings: What the turn table needs to know, which is journalled.
+        before_tool: Each tool's `before_tool` hooks, by the tool's name. `after_tool` is the same.
+        respond_context: The parameter by which `respond` asks for a `RunContext`, if it does.
+
+    Raises:
+        BuildError: With every mistake in the agent's tools and hooks.
+    """
+
+    def __init__(self, agent: AgentDefinition, thread_runner: ThreadRunner = run_in_thread) -> None:
+        self.agent = agent
+        self.thread_runner = thread_runner
+        self._tools = {tool.name: tool for tool in agent.tools}
+        mistakes = self._mistakes()
+        if mistakes:
+            raise BuildError(*mistakes)
+        try:
+            self.output_schema = None if agent.output is None else schema_of(agent.output)
+        except Exception as error:
+            raise BuildError(f"output is a type that a model cannot send ({describe(error)})") from None
+        self.respond_context = context_parameter(agent.respond) if agent.respond else None
+
+        self.transition_hooks = TransitionHooks(agent.machine, agent.hooks, AgentPolicy.internal_events)
+        self.before_model = self._hooks_at("before_model")
+        self.after_model = self._hooks_at("after_model")
+        self.around_turn = self._hooks_at("around_turn")
+        self.before_tool = {name: self._hooks_at("before_tool", name) for name in self._tools}
+        self.after_tool = {name: self._hooks_at("after_tool", name) for name in self._tools}
+
+        options = {
+            tool.name: ToolOptions(
+                timeout=tool.timeout,
+                idempotent=tool.idempotent,
+                alone=not tool.parallel,
+                host=tool.run is None,
+                hooked=bool(self.before_tool[tool.name]),
+            )
+            for tool in agent.tools
+        }
+        self.settings = Settings(agent.limits, options, responds=agent.respond is not None)
+
+    def tool_for(self, call: ToolCall) -> Tool:
+        """The tool that runs a call. Under `track()`, one tool may stand for all that were not named."""
+        if call.name not in self._tools and ANY_TOOL in self._tools:
+            return self._tools[ANY_TOOL]
+        return self._tools[call.name]
+
+    def _hooks_at(self, point: str, tool: str = "") -> tuple[Hook, ...]:
+        return tuple(
+            hook
+            for hook in self.agent.hooks
+            if hook.point == point and tool in hook.filters.get("tool", [tool])
+        )
+
+    def _mistakes(self) -> list[str]:
+        agent = self.agent
+        counts = Counter(tool.name for tool in agent.tools)
+        mistakes = [
+            f"two tools are named {name!r}; use tool(name=...) for one" for name in counts if counts[name] > 1
+        ]
+        for hook in agent.hooks:
+            for name in sorted(hook.filters.get("tool", frozenset()).difference(self._tools), key=str):
+                mistakes.append(f"{hook}: the agent has no tool {name!r}{did_you_mean(name, self._tools)}")
+        for role, given in (("respond", agent.respond), ("compaction", agent.compaction)):
+            if given is not None and not callable(given):
+                mistakes.append(f"{role} must be a function, got {type(given).__name__}")
+        return mistakes

@@ -1,0 +1,58 @@
+"""Makes and parses work tokens.
+
+A token names one job or one timer within a run. It is the same after a crash, and journals store it, so
+the spellings here are part of the journal's format:
+
+| token | names |
+|---|---|
+| `STATE:SEQ` | a plain machine's `execute`, started by record SEQ |
+| `model:N`, `respond:N`, `compact:N` | an agent's model call, response or compaction |
+| `check:CALL_ID`, `tool:CALL_ID` | the checks before a tool call, and the call itself |
+| `approval:ID` | the wait for an approval |
+| `JOB/timeout`, `JOB/stall` | a timer of the job JOB |
+| `turn:N`, `retry:N` | a turn's timeout, and the back-off before a model call is retried |
+"""
+
+MODEL = "model"
+RESPOND = "respond"
+COMPACT = "compact"
+CHECK = "check"
+TOOL = "tool"
+APPROVAL = "approval"
+TURN = "turn"
+RETRY = "retry"
+
+
+def make(kind: str, key: str | int) -> str:
+    """The token of this kind of work, or of this state's. `key` tells it from others of the kind."""
+    return f"{kind}:{key}"
+
+
+def for_tool(call_id: str | None) -> str:
+    """The token of the job that runs a tool call."""
+    return f"{TOOL}:{call_id}"
+
+
+def kind_of(token: str) -> str:
+    """The kind that an agent's token was made with."""
+    return token.partition(":")[0]
+
+
+def key_of(token: str) -> str:
+    """The key that an agent's job token was made with, such as a call's id."""
+    return token.partition(":")[2]
+
+
+def timeout_of(job_token: str) -> str:
+    """The token of the timer that limits how long a job may take."""
+    return f"{job_token}/timeout"
+
+
+def stall_of(job_token: str) -> str:
+    """The token of the timer that limits how long a model call may be silent."""
+    return f"{job_token}/stall"
+
+
+def job_of(timer_token: str) -> str:
+    """The token of the job that a timer belongs to, or "" if it belongs to none."""
+    return timer_token.rpartition("/")[0]
