@@ -11,17 +11,31 @@ from reactor.suggestions import checks_keywords
 
 
 class Builder(Generic[C]):
-    """Made by `Machine.builder()`. Nothing is checked until `build()`, which reports every mistake."""
+    """Collects the states and rows of a table. Get one from `Machine.builder()`.
+
+    Nothing is checked until `build()`, which reports every mistake at once.
+
+    Args:
+        name: The machine's name.
+        context: The type of the machine's context, or None.
+        kind: The class to build: `Machine` or a subclass.
+    """
 
     def __init__(self, name: str, context: Any, kind: type[Machine[C]] = Machine) -> None:
-        self._name, self._context, self._kind = name, context, kind
+        self._name = name
+        self._context_type = context
+        self._machine_class = kind
         self._initial: str | None = None
         self._states: list[State] = []
         self._rows: list[Row] = []
-        self._data: dict[str, Any] = {}
+        self._data_types: dict[str, Any] = {}
 
     def initial(self, state: str) -> Self:
-        """Name the state that a run starts in."""
+        """Set the state that a run starts in.
+
+        Args:
+            state: The name of a declared state.
+        """
         self._initial = state
         return self
 
@@ -73,36 +87,45 @@ class Builder(Generic[C]):
         Args:
             source: The state that the row leaves.
             event: The event that it takes.
-            target: The state that it enters. With none it stays put.
+            target: The state that it enters. With None, the state is neither exited nor entered again.
             guard: Pure. The row is taken only if this returns true.
             update: Pure. Returns the next context.
             callback: Called between `on_exit` and `on_enter`.
         """
-        for one_source in _several(source):
-            for one_event in _several(event):
+        for one_source in _as_sequence(source):
+            for one_event in _as_sequence(event):
                 self._rows.append(Row(one_source, one_event, target, guard, update, callback))
         return self
 
     @checks_keywords
     def event(self, name: str | Sequence[str], *, data: Any) -> Self:
-        """Declare the type of an event's data, which is then checked and survives the journal."""
-        self._data.update(dict.fromkeys(_several(name), data))
+        """Declare the type of an event's data.
+
+        Args:
+            name: The event, or several events.
+            data: The type. The data is checked against it, and decoded to it when a journal is replayed.
+        """
+        self._data_types.update(dict.fromkeys(_as_sequence(name), data))
         return self
 
     def build(self) -> Machine[C]:
-        """The finished table. Warns of unreachable states and dead ends.
+        """Check the table and return it as a `Machine`. Warns of unreachable states and dead ends.
 
         Raises:
             BuildError: With every mistake in it.
         """
-        machine = self._kind(
-            self._initial, self._rows, states=self._states, name=self._name, context=self._context,
-            data=self._data,
-        )  # fmt: skip
+        machine = self._machine_class(
+            self._initial,
+            self._rows,
+            states=self._states,
+            name=self._name,
+            context=self._context_type,
+            data=self._data_types,
+        )
         for warning in machine.warnings:
             warnings.warn(f"machine {self._name!r}: {warning}", ReactorWarning, stacklevel=2)
         return machine
 
 
-def _several(names: str | Sequence[str]) -> Sequence[str]:
+def _as_sequence(names: str | Sequence[str]) -> Sequence[str]:
     return names if isinstance(names, list | tuple) else (names,)

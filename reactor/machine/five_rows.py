@@ -5,7 +5,10 @@ from typing import Any
 from reactor.errors import EventDeclined
 from reactor.machine.table import Machine
 
-IDLE, THINKING, TOOL_CALL, RESPONDING = "IDLE", "THINKING", "TOOL_CALL", "RESPONDING"
+IDLE = "IDLE"
+THINKING = "THINKING"
+TOOL_CALL = "TOOL_CALL"
+RESPONDING = "RESPONDING"
 
 FIVE_ROWS: Machine[Any] = Machine(
     name="five-rows",
@@ -21,7 +24,14 @@ FIVE_ROWS: Machine[Any] = Machine(
 
 
 def run_state_machine(events: list[str]) -> str:
-    """The state that these events lead to from IDLE, or 'INVALID' at the first that has no row."""
+    """Run events through the five rows, starting in IDLE.
+
+    Args:
+        events: The names of the events, in order.
+
+    Returns:
+        The last state, or "INVALID" as soon as an event has no row in the current state.
+    """
     try:
         return FIVE_ROWS.run(events)
     except EventDeclined:

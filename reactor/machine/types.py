@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from msgspec import Struct
 
-if TYPE_CHECKING:  # A default spares users an annotation, but Python has them only from 3.13.
+if TYPE_CHECKING:  # A default spares users an annotation. `typing` has TypeVar defaults only from 3.13.
     import typing_extensions
 
     C = typing_extensions.TypeVar("C", default=Any)
@@ -13,11 +13,21 @@ else:
     C = TypeVar("C")
 
 # Events that the runtime raises by itself.
-INTERRUPT, TIMEOUT, FAILED, DENIED, ABORTED = "interrupt", "timeout", "failed", "denied", "aborted"
+INTERRUPT = "interrupt"
+TIMEOUT = "timeout"
+FAILED = "failed"
+DENIED = "denied"
+ABORTED = "aborted"
 
 
 class Event(Struct, frozen=True):
-    """Something that happened. `token` names the work or timer that it came from, if any."""
+    """Something that happened.
+
+    Attributes:
+        name: The name that rows match on.
+        data: The payload, if any.
+        token: Names the job or timer that the event came from, if any.
+    """
 
     name: str
     data: Any = None
@@ -27,9 +37,14 @@ class Event(Struct, frozen=True):
 class Transition(Struct, Generic[C], frozen=True):
     """One event taking one row: the single argument of every guard, update, callback and hook.
 
-    Guards, updates and `before` hooks see the context as it was; the others see the new one.
-    For a row with no target, `target` equals `source`. `time` is in seconds since the epoch.
-    Only `execute` is given `work`, a `Work`.
+    Attributes:
+        source: The state before the event.
+        event: The event's name.
+        data: The event's payload.
+        target: The state after the event. For a row with no target, it equals `source`.
+        context: Guards, updates and `before` hooks see the old context. The others see the new one.
+        time: Seconds since the epoch.
+        work: A `Work` for a state's `execute`, and None for everything else.
     """
 
     source: str
@@ -45,7 +60,19 @@ Callback = Callable[[Transition[Any]], Any]
 
 
 class State(Struct, frozen=True):
-    """A state as declared."""
+    """A state as declared.
+
+    Attributes:
+        name: The state's name.
+        parent: The state that it nests in, whose rows and timeout then cover it.
+        initial: The child that entering this state leads to. By default, the first.
+        final: Entering it ends the run.
+        timeout: Seconds after entry at which the `timeout` event is raised.
+        execute: The state's work: started on entry, cancelled on exit. It returns the next event.
+        idempotent: `execute` may be started again after a crash.
+        on_enter: Called on entry.
+        on_exit: Called on exit.
+    """
 
     name: str
     parent: str | None = None
@@ -59,7 +86,16 @@ class State(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True):
-    """A row as declared. With no target it stays put, and neither exits nor re-enters."""
+    """One row of a transition table, as declared.
+
+    Attributes:
+        source: The state that the row leaves.
+        event: The event that it takes.
+        target: The state that it enters. With None, the state is neither exited nor entered again.
+        guard: Pure. The row is taken only if this returns true.
+        update: Pure. Returns the next context.
+        callback: Called between `on_exit` and `on_enter`.
+    """
 
     source: str
     event: str
@@ -74,7 +110,16 @@ class Row(Struct, frozen=True):
 
 
 class Route(Struct, frozen=True, eq=False):
-    """A row as taken from one innermost state, with the nesting worked out."""
+    """A row as taken from one leaf state, with the nesting worked out.
+
+    Attributes:
+        row: The declared row, which may belong to an ancestor of `source`.
+        source: The leaf state before the row is taken.
+        target: The leaf state after it.
+        exits: The states that are exited, innermost first.
+        enters: The states that are entered, outermost first.
+        callbacks: Each `on_exit`, the row's callback, and each `on_enter`, in the order they are called.
+    """
 
     row: Row
     source: str
@@ -86,5 +131,5 @@ class Route(Struct, frozen=True, eq=False):
 
 def name_of(function: object) -> str:
     """What to call a user's function in a message or a diagram."""
-    function = getattr(function, "func", function)
+    function = getattr(function, "func", function)  # Unwrap a `functools.partial`.
     return str(getattr(function, "__name__", type(function).__name__))

@@ -20,11 +20,15 @@ def lineage(states: Mapping[str, State], name: str) -> tuple[str, ...]:
 
 
 def find_mistakes(initial: str | None, declared: Sequence[State], rows: Sequence[Row]) -> Iterator[str]:
+    """One message for each mistake in the table."""
     names = [state.name for state in declared] + [name for row in rows for name in (row.source, row.event)]
     names += [name for name in (initial, *(row.target for row in rows)) if name is not None]
-    if wrong := [name for name in names if not isinstance(name, str) or not name]:
-        yield from (f"states and events are non-empty strings, not {name!r}" for name in wrong)
-        return
+    bad_names = [name for name in names if not isinstance(name, str) or not name]
+    for bad_name in bad_names:
+        yield f"states and events must be non-empty strings, not {bad_name!r}"
+    if bad_names:
+        return  # The other checks use the names as keys.
+
     states = {state.name: state for state in declared}
     if initial is None:
         yield "there is no initial state"
@@ -34,54 +38,60 @@ def find_mistakes(initial: str | None, declared: Sequence[State], rows: Sequence
         if count > 1:
             yield f"state '{name}' is defined {count} times"
     for state in states.values():
-        yield from (f"state '{state.name}': {mistake}" for mistake in _in_state(state, states, rows))
-    earlier: dict[tuple[str, str], list[Row]] = {}
+        for mistake in _state_mistakes(state, states, rows):
+            yield f"state '{state.name}': {mistake}"
+
+    seen: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
-        rivals = earlier.setdefault((row.source, row.event), [])
-        yield from (f"row {row}: {mistake}" for mistake in _in_row(row, states, rivals))
-        rivals.append(row)
+        earlier_rows = seen.setdefault((row.source, row.event), [])
+        for mistake in _row_mistakes(row, states, earlier_rows):
+            yield f"row {row}: {mistake}"
+        earlier_rows.append(row)
 
 
-def _in_state(state: State, states: Mapping[str, State], rows: Sequence[Row]) -> Iterator[str]:
-    family = lineage(states, state.name)
+def _state_mistakes(state: State, states: Mapping[str, State], rows: Sequence[Row]) -> Iterator[str]:
+    self_and_ancestors = lineage(states, state.name)
     children = [other.name for other in states.values() if other.parent == state.name]
     if state.parent is not None and state.parent not in states:
         yield f"its parent '{state.parent}' is not defined{did_you_mean(state.parent, states)}"
-    elif states[family[-1]].parent == state.name:
+    elif states[self_and_ancestors[-1]].parent == state.name:
         yield "it is its own ancestor"
     if state.initial is not None and state.initial not in children:
         yield f"its initial state '{state.initial}' is not its child{did_you_mean(state.initial, children)}"
     if state.final and (children or state.execute or state.timeout is not None):
-        yield "a final state has no children, execute or timeout"
+        yield "a final state must have no children, execute or timeout"
     if state.timeout is not None:
         if not isinstance(state.timeout, int | float) or not 0 < state.timeout < math.inf:
-            yield f"timeout is a positive number of seconds, not {state.timeout!r}"
-        if not any(row.event == TIMEOUT and row.source in family for row in rows):
+            yield f"timeout must be a positive number of seconds, got {state.timeout!r}"
+        if not any(row.event == TIMEOUT and row.source in self_and_ancestors for row in rows):
             yield "it has a timeout, but no row takes 'timeout'"
     for role in ("execute", "on_enter", "on_exit"):
-        yield from _in_callback(role, getattr(state, role))
+        yield from _callback_mistakes(role, getattr(state, role))
 
 
-def _in_row(row: Row, states: Mapping[str, State], rivals: Sequence[Row]) -> Iterator[str]:
+def _row_mistakes(row: Row, states: Mapping[str, State], earlier_rows: Sequence[Row]) -> Iterator[str]:
+    """`earlier_rows` have the same source and event, and are tried before this row."""
     for name in dict.fromkeys((row.source, row.target)):
         if name is not None and name not in states:
             yield f"state '{name}' is not defined{did_you_mean(name, states)}"
     if row.source in states and states[row.source].final:
         yield "it leaves a final state"
-    if hider := next((rival for rival in rivals if rival.guard in (None, row.guard)), None):
-        yield f"it is hidden by the earlier row {hider}"
+    for earlier in earlier_rows:
+        if earlier.guard in (None, row.guard):
+            yield f"it is hidden by the earlier row {earlier}"
+            break
     for role in ("guard", "update", "callback"):
-        yield from _in_callback(role, getattr(row, role))
+        yield from _callback_mistakes(role, getattr(row, role))
 
 
-def _in_callback(role: str, function: object) -> Iterator[str]:
+def _callback_mistakes(role: str, function: object) -> Iterator[str]:
     if function is None:
         return
     if not callable(function):
-        yield f"{role} is a function, not {function!r}"
+        yield f"{role} must be a function, got {function!r}"
         return
     if role in ("guard", "update") and inspect.iscoroutinefunction(function):
-        yield f"{role} {name_of(function)} is async, but guards and updates are pure and run again in replay"
+        yield f"{role} {name_of(function)} is async, but guards and updates must be pure: replay runs them"
     try:
         inspect.signature(function).bind(None)
     except TypeError:
