@@ -1,1 +1,1 @@
-"""Records, the journal protocol, its file and memory forms, and replay."""
+"""The journal: its record format, the `Journal` and `Store` protocols, their implementations, and replay."""

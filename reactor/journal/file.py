@@ -1,4 +1,12 @@
-"""The journal as a JSON Lines file, with one writer at a time."""
+"""The journal as a JSON Lines file, with one writer at a time.
+
+`FileJournal` is the async interface, and `JournalFile` does the reading and writing. `locks.py` explains how
+a second writer is kept out.
+
+A crash in the middle of a write leaves a *torn* last line. Nothing can have acted on that record, so readers
+drop it with a warning, and the next append truncates it. Opening alone never changes the file: one that turns
+out not to replay, or not to be a journal at all, is left as it was.
+"""
 
 import asyncio
 import codecs
@@ -8,14 +16,15 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import msgspec
 
 from reactor.errors import BuildError, JournalConflict, JournalError, ReactorWarning
-from reactor.journal.locks import close_and_unlock, is_claimed, private, try_lock
+from reactor.journal.locks import close_and_unlock, is_claimed, owner_only, try_lock
 from reactor.journal.protocol import Journal
 from reactor.journal.records import HEADER_PREFIX
 
@@ -25,118 +34,221 @@ JournalLike = str | os.PathLike[str] | Journal
 class FileJournal:
     """A `Journal` in a file that only its owner can read. A path given as `journal=` means this.
 
-    A written record survives the death of the process. With `fsync=True` it survives a power cut too.
+    A written record survives the death of the process.
+
+    Args:
+        path: The file. It and its folders are created if they are missing.
+        fsync: Make each record survive a power cut too.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, fsync: bool = False) -> None:
         self.path = Path(path).absolute()  # A tool may change the working folder.
-        self._name = os.fspath(path)
         self._fsync = fsync
-        # Without fsync, a hop to a thread would cost more than a whole tool round.
-        self.append_nowait = None if fsync else self._write
-        self._file: io.FileIO | None = None
-        self._count = self._size = 0
-        self._last = b""
-        self._mend: bytes | None = None
-        self._bookmark = 0, 0, b""  # A record's number, offset and bytes, so that later reads begin there.
+        self._file = JournalFile(self.path, os.fspath(path))
+        # Without fsync, a write runs inline: handing it to a thread would cost more than a whole tool round.
+        self.append_nowait = None if fsync else self._file.write
 
     def __str__(self) -> str:
-        return self._name
+        return self._file.name
 
     async def open(self, start: int = 0) -> Sequence[bytes]:
-        with contextlib.ExitStack() as undo:
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                file = undo.enter_context(io.FileIO(self.path, "a+", opener=private))
-                if not try_lock(file.fileno()) or is_claimed(self.path):
-                    raise JournalConflict(f"{self}: another writer has this journal open")
-                lines, self._count, self._size, self._last = self._scan(file, start)
-                file.seek(max(self._size - 1, 0))
-                unended = self._count and file.read(1) != b"\n"
-            except OSError as error:
-                raise JournalError(f"{self}: {error.strerror}") from error
-            undo.pop_all()
-        # The end is mended only at the first append, so a file that fails to replay is left alone.
-        self._file, self._mend = file, b"\n" if unended else b""
-        return lines
+        """Become the only writer, and return the records.
+
+        Args:
+            start: The number of the first record to return.
+
+        Raises:
+            JournalConflict: Another writer has the journal open.
+            JournalError: The file cannot be opened.
+        """
+        with as_journal_error(self):
+            return self._file.open(start)
 
     async def append(self, seq: int, record: bytes) -> None:
-        self._write(seq, record)
-        if self._fsync:
+        """Store one record. Repeating the last append changes nothing.
+
+        Args:
+            seq: The record's number, which must be the next one.
+            record: One line of JSON, without its newline.
+        """
+        self._file.write(seq, record)
+        if not self._fsync:
+            return
+        if seq == 0:
             # A new file is found after a power cut only if its folder was flushed too.
-            await flush(self.path, *([self.path.parent] if seq == 0 else []))
+            await flush(self.path, self.path.parent)
+        else:
+            await flush(self.path)
 
     async def close(self) -> None:
-        if self._file:
-            close_and_unlock(self._file)
-            self._file = None
+        """Stop being the writer."""
+        self._file.close()
 
     async def read(self, start: int = 0) -> Sequence[bytes]:
-        try:
-            with io.FileIO(self.path) as file:
-                return self._scan(file, start)[0]
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise JournalError(f"{self}: {error.strerror}") from error
+        """Return the records, without becoming the writer. A missing file has none.
+
+        Args:
+            start: The number of the first record to return.
+        """
+        with as_journal_error(self):
+            return self._file.read(start)
 
     def child(self, key: str) -> "FileJournal":
-        return FileJournal(self._child_path(key), fsync=self._fsync)
+        """The journal of a child run, in the folder `PATH.children`.
 
-    def _child_path(self, key: str) -> Path:
-        return Path(f"{self.path}.children") / f"{digest(key)}.jsonl"
+        Args:
+            key: Any text that names the job which starts the child run.
+        """
+        return FileJournal(child_path(self.path, key), fsync=self._fsync)
 
-    def _scan(self, file: io.FileIO, start: int) -> tuple[list[bytes], int, int, bytes]:
-        """The lines from record `start` on; and the whole file's count of records, size and last record."""
-        skipped, offset, marked = self._bookmark
-        file.seek(offset)
-        if skipped > start or file.read(len(marked)) != marked:
-            skipped = offset = 0
-        file.seek(offset)
-        content = file.readall()
-        lines, size = split_lines(content, str(self), skipped)
-        records = [line for line in lines if line.strip()]
-        # From the top, blank lines are kept, so that an error names the right line.
-        if start and (lines := records[start - skipped :]):
-            at = size
-            for record in reversed(lines):
-                at = content.rindex(record, 0, at)
-            self._bookmark = start, offset + at, lines[0]
-        return lines, skipped + len(records), offset + size, records[-1] if records else b""
 
-    def _write(self, seq: int, record: bytes) -> None:
-        if self._file is None:
-            raise JournalError(f"{self}: the journal is not open")
-        if seq != self._count:
-            if (seq, record) == (self._count - 1, self._last):
+class _Bookmark(NamedTuple):
+    """Where the last read began, so that following a growing journal does not reread all of it."""
+
+    seq: int = 0
+    offset: int = 0
+    record: bytes = b""
+
+
+class _Scan(NamedTuple):
+    """The lines that a read asked for, and what a writer must know about the whole file."""
+
+    lines: list[bytes]
+    record_count: int
+    size: int  # In bytes, without a torn last line.
+    last_record: bytes
+
+
+class JournalFile:
+    """The blocking I/O of one `FileJournal`, which alone calls it. It owns the open file and its lock.
+
+    Attributes:
+        path: The file's absolute path.
+        name: The path as the user gave it, for messages.
+        stream: The file, while it is open for writing.
+        record_count: How many records the writer knows of, which is also the next record's number.
+    """
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path = path
+        self.name = name
+        self.stream: io.FileIO | None = None
+        self.record_count = 0
+        self._size = 0  # The bytes that whole records take. Anything after them is a torn line.
+        self._last_record = b""
+        self._may_be_torn = False
+        self._lacks_newline = False  # The last record is whole, but its line was never ended.
+        self._bookmark = _Bookmark()
+
+    def open(self, start: int) -> list[bytes]:
+        """Lock the file for writing, and return its lines from record `start` on."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as on_error:
+            stream = on_error.enter_context(io.FileIO(self.path, "a+", opener=owner_only))
+            if not try_lock(stream.fileno()) or is_claimed(self.path):
+                raise JournalConflict(f"{self.name}: another writer has this journal open")
+            scan = self._scan(stream, start)
+            stream.seek(max(scan.size - 1, 0))
+            self._lacks_newline = scan.record_count > 0 and stream.read(1) != b"\n"
+            on_error.pop_all()
+        self.stream = stream
+        self.record_count = scan.record_count
+        self._size = scan.size
+        self._last_record = scan.last_record
+        self._may_be_torn = True
+        return scan.lines
+
+    def write(self, seq: int, record: bytes) -> None:
+        """Append a record. After an `OSError`, the same call can be tried again."""
+        if self.stream is None:
+            raise JournalError(f"{self.name}: the journal is not open")
+        if seq != self.record_count:
+            if seq == self.record_count - 1 and record == self._last_record:
                 return
-            raise JournalConflict(f"{self}: record {seq} is not the next one")
+            raise JournalConflict(f"{self.name}: record {seq} is not the next one")
+
         line = record + b"\n"
+        if self._lacks_newline:
+            line = b"\n" + line
         try:
-            if self._mend is not None:
-                self._file.truncate(self._size)
-                line = self._mend + line
-            done = self._file.write(line)
-            while done < len(line):
-                done += self._file.write(line[done:])
+            if self._may_be_torn:
+                self.stream.truncate(self._size)
+            written = self.stream.write(line)
+            while written < len(line):
+                written += self.stream.write(line[written:])
         except OSError:
-            self._mend = self._mend or b""
+            self._may_be_torn = True
             raise
-        self._count, self._size, self._last, self._mend = seq + 1, self._size + len(line), record, None
+        self.record_count = seq + 1
+        self._size += len(line)
+        self._last_record = record
+        self._may_be_torn = False
+        self._lacks_newline = False
+
+    def close(self) -> None:
+        if self.stream is not None:
+            close_and_unlock(self.stream)
+            self.stream = None
+
+    def read(self, start: int) -> list[bytes]:
+        """The lines from record `start` on. It takes no lock."""
+        try:
+            with io.FileIO(self.path) as stream:
+                return self._scan(stream, start).lines
+        except FileNotFoundError:
+            return []
+
+    def _scan(self, stream: io.FileIO, start: int) -> _Scan:
+        # The bookmark is of no use if it is past `start`, or if the file has been replaced since.
+        bookmark = self._bookmark
+        stream.seek(bookmark.offset)
+        if bookmark.seq > start or stream.read(len(bookmark.record)) != bookmark.record:
+            bookmark = _Bookmark()
+        stream.seek(bookmark.offset)
+        content = stream.readall()
+        lines, size = split_lines(content, self.name, bookmark.seq)
+        records = [line for line in lines if line.strip()]
+
+        # A read from the top keeps blank lines, so that an error names the right line.
+        if start:
+            lines = records[start - bookmark.seq :]
+        if start and lines:
+            # Find record `start` by searching back from the end, since two records may have the same bytes.
+            position = size
+            for record in reversed(lines):
+                position = content.rindex(record, 0, position)
+            self._bookmark = _Bookmark(start, bookmark.offset + position, lines[0])
+
+        last_record = records[-1] if records else b""
+        return _Scan(lines, bookmark.seq + len(records), bookmark.offset + size, last_record)
+
+
+@contextlib.contextmanager
+def as_journal_error(subject: object) -> Iterator[None]:
+    """Turn an `OSError` into a `JournalError` that names the journal or store."""
+    try:
+        yield
+    except OSError as error:
+        raise JournalError(f"{subject}: {error.strerror}") from error
+
+
+def child_path(parent: Path, key: str) -> Path:
+    """Where the journal of a child run is kept."""
+    return Path(f"{parent}.children") / f"{digest(key)}.jsonl"
 
 
 def digest(text: str) -> str:
-    """Any text as a part of a file's name."""
+    """A hash of any text, safe to use in a file's name."""
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
 
 
 async def flush(*paths: Path) -> None:
-    """Put files and folders on the disk, in a thread that sync tools cannot have used up."""
+    """Call `fsync` on files and folders, in a thread outside anyio's shared pool, which may be full."""
 
     def sync() -> None:
         for path in paths:
             if sys.platform == "win32" and path.is_dir():
-                continue
+                continue  # Windows cannot open a folder.
             descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -150,29 +262,40 @@ async def flush(*paths: Path) -> None:
 
 
 def as_journal(journal: JournalLike | None) -> Journal | None:
+    """Check a `journal=` argument, and turn a path into a `FileJournal`."""
     if isinstance(journal, str | os.PathLike):
         return FileJournal(journal)
     if journal is None or isinstance(journal, Journal):
         return journal
-    raise BuildError(f"journal is a path or a Journal, not {type(journal).__name__}")
+    raise BuildError(f"journal must be a path or a Journal, got {type(journal).__name__}")
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[bytes]:
-    try:
-        return split_lines(Path(path).read_bytes(), os.fspath(path))[0]
-    except OSError as error:
-        raise JournalError(f"{os.fspath(path)}: {error.strerror}") from error
+    """The lines of a journal file, which must exist."""
+    name = os.fspath(path)
+    with as_journal_error(name):
+        lines, _ = split_lines(Path(path).read_bytes(), name)
+    return lines
 
 
 def split_lines(content: bytes, name: str, skipped: int = 0) -> tuple[list[bytes], int]:
-    """A journal's lines without a torn last one, and how many bytes of the file they take."""
+    """Split a journal into lines, and drop a torn last line with a warning.
+
+    Args:
+        content: The file's bytes, from the start of a line to the end of the file.
+        name: The file's name, for the warning.
+        skipped: How many records come before `content`.
+
+    Returns:
+        The lines, and how many bytes of `content` they take.
+    """
     lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
     if not lines or content.endswith((b"\n", b"\r")):
         return lines, len(content)
     last = lines.pop()
     first = next((line for line in (*lines, last) if line.strip()), b"")
     # Only a journal can be torn. Any other file must reach replay whole, to be refused there.
-    is_journal = skipped or HEADER_PREFIX.startswith(first[: len(HEADER_PREFIX)])
+    is_journal = skipped > 0 or HEADER_PREFIX.startswith(first[: len(HEADER_PREFIX)])
     if _is_json(last) or not last.strip() or not is_journal:
         return [*lines, last], len(content)
     number = skipped + len(lines) + 1

@@ -1,9 +1,34 @@
-"""One writer for each journal file, for as long as that writer's process lives.
+"""Keeps each journal file to one writer, for as long as that writer's process lives.
 
-A writer locks the file itself, which takes a descriptor. One with thousands of journals cannot afford that,
-so before it closes a file it leaves a claim beside it, which names an anchor: one locked file that stands
-for all of its claims. A claim whose anchor is not locked is a dead writer's. Claims are read and written
-only under the journal's own lock.
+Locks
+-----
+
+A writer takes the operating system's lock on the journal file (`try_lock`). The system releases it when the
+process dies, so a crash leaves no stale lock. But a lock lasts only while the file is open, and a process may
+have only so many open files. A `FolderStore` with thousands of live sessions has to close most of theirs.
+
+Claims
+------
+
+To close a journal and still be its only writer, the store first leaves a *claim*: a small file beside the
+journal. A claim alone would outlive a crash, and block the journal forever. So it holds the path of the
+store's *anchor*: one empty file that the store keeps open and locked on behalf of all its claims.
+
+    ann.jsonl.claim ──┐
+                      ├──▶  .5f1c9a0b7e3d2c48.anchor   (locked while the store's process lives)
+    bob.jsonl.claim ──┘
+
+Whoever opens a journal for writing takes its lock, and then looks for a claim (`is_claimed`):
+
+| it finds | meaning | so it |
+|---|---|---|
+| no claim | there is no other writer | goes ahead |
+| a claim whose anchor is locked | the writer is alive | raises `JournalConflict` |
+| a claim whose anchor is unlocked or missing | the writer has died | removes both, and goes ahead |
+
+There is no gap for a second writer to slip through. A claim is written before the journal's lock is released,
+and is read only by someone who holds that lock. It stays until its owner has finished with the journal, so
+the owner can reopen the file without locking it again.
 """
 
 import contextlib
@@ -13,18 +38,18 @@ import sys
 from pathlib import Path
 
 
-def private(path: str | os.PathLike[str], flags: int) -> int:
+def owner_only(path: str | os.PathLike[str], flags: int) -> int:
     """An opener for files that only their owner can read."""
     return os.open(path, flags, 0o600)
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
-    """Take a lock that lasts until the file is closed or the process dies."""
+    """Lock a file until it is closed or the process dies. Returns False at once if it is already locked."""
     try:
         if sys.platform == "win32":
             import msvcrt
 
-            # Windows locks bar readers too, so lock a byte far past any content.
+            # Windows locks block readers too, so lock a byte far past any content.
             os.lseek(descriptor, 1 << 40, os.SEEK_SET)
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
         else:
@@ -37,7 +62,8 @@ def try_lock(descriptor: int, *, shared: bool = False) -> bool:
 
 
 def close_and_unlock(file: io.FileIO) -> None:
-    """Closing alone would leave the lock with any child that was forked while the file was open."""
+    """Release a file's lock, and close it."""
+    # Closing alone would leave the lock with any child that was forked while the file was open.
     if sys.platform != "win32":
         import fcntl
 
@@ -47,28 +73,31 @@ def close_and_unlock(file: io.FileIO) -> None:
 
 
 class Anchor:
-    """One writer's claims. Its file exists only while there are any."""
+    """Owns a `FolderStore`'s claims and its anchor file, which exists only while there are claims."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: io.FileIO | None = None
-        self._claims: dict[Path, Path] = {}
+        self._claims: dict[Path, Path] = {}  # From each journal to its claim file.
 
     def claim(self, journal: Path) -> None:
+        """Claim a journal. The first time, the caller must hold the journal's lock."""
         if journal in self._claims:
             return
         if self._file is None:
             path = self._folder.resolve() / f".{os.urandom(8).hex()}.anchor"
-            self._file = io.FileIO(path, "x", opener=private)
+            self._file = io.FileIO(path, "x", opener=owner_only)
             try_lock(self._file.fileno())
-        claim = _claim_of(journal)
-        with open(claim, "wb", opener=private) as file:
+        claim = _claim_path(journal)
+        with open(claim, "wb", opener=owner_only) as file:
             # Relative, since another process may have the folder mounted elsewhere.
             file.write(os.fsencode(os.path.relpath(self._file.name, claim.parent)))
         self._claims[journal] = claim
 
     def release(self, journal: Path) -> None:
-        if claim := self._claims.pop(journal, None):
+        """Remove the claim on a journal, if there is one."""
+        claim = self._claims.pop(journal, None)
+        if claim is not None:
             _remove(claim)
         if self._file and not self._claims:
             self._file.close()
@@ -77,14 +106,16 @@ class Anchor:
 
 
 def is_claimed(journal: Path) -> bool:
-    """Whether a live writer has a claim on this journal. A dead one's is cleared away."""
-    claim = _claim_of(journal)
+    """Whether a live writer has a claim on this journal. A dead writer's claim is removed."""
+    claim = _claim_path(journal)
     if not os.path.exists(claim):
         return False
     with contextlib.suppress(FileNotFoundError):
+        # A power cut can leave a claim empty or full of zeros. It then names no anchor, and counts as dead.
         anchor = claim.parent / os.fsdecode(claim.read_bytes().replace(b"\0", b""))
         if anchor.suffix == ".anchor":
             with io.FileIO(anchor) as file:
+                # Shared, so that two processes that test a dead anchor do not take each other for its owner.
                 if not try_lock(file.fileno(), shared=True):
                     return True
             _remove(anchor)
@@ -92,7 +123,8 @@ def is_claimed(journal: Path) -> bool:
     return False
 
 
-def _claim_of(journal: Path) -> Path:
+def _claim_path(journal: Path) -> Path:
+    # Links are resolved, so that every path to a journal leads to the same claim.
     return Path(f"{os.path.realpath(journal)}.claim")
 
 

@@ -14,7 +14,20 @@ NO_DATA = Raw()
 
 
 class Header(Struct, frozen=True, omit_defaults=True):
-    """The first record. `rows` lets a plain machine's journal be read without its code."""
+    """The first line of a journal, which counts as record 0.
+
+    Attributes:
+        reactor: The version of the format.
+        session: The run's id.
+        machine: The machine's name.
+        fingerprint: The hash of the machine's table.
+        time: When the run began, in seconds since the epoch.
+        state: The initial state.
+        context: The initial context, as JSON.
+        start: The tokens of the jobs that may start once this line is written.
+        rows: A plain machine's (source, event, target) rows, for reading the journal without the code.
+        context_type: The name of the context's type, if the machine declares none.
+    """
 
     reactor: int
     session: str
@@ -29,7 +42,19 @@ class Header(Struct, frozen=True, omit_defaults=True):
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
-    """One event. `target` is the state after it, and `start` names the work that it frees to start."""
+    """One event, and what came of it.
+
+    Attributes:
+        seq: The record's number.
+        time: Seconds since the epoch.
+        event: The event's name.
+        target: The state after the event.
+        data: The event's payload, as JSON.
+        token: The job or timer that the event came from.
+        start: The tokens of the jobs that may start once this record is written.
+        kind: Whether the event took a row, and if not, why.
+        replaced: Whether a hook replaced the event's data.
+    """
 
     seq: int
     time: float
