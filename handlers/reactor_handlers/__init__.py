@@ -1,1 +1,1 @@
-"""What plugs into Reactor, written against its public names alone."""
+"""What plugs into Reactor: models, hooks, stores, triggers, servers and the command line."""

@@ -12,7 +12,14 @@ class MissingExtra(ReactorError, ImportError):
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Wrap the imports that an extra provides."""
+    """Wrap the imports that an extra provides.
+
+    Args:
+        extra: The extra's name, as in `pip install 'agent-reactor[NAME]'`.
+
+    Raises:
+        MissingExtra: A module that the block imports is not installed.
+    """
     try:
         yield
     except ModuleNotFoundError as error:

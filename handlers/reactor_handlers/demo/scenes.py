@@ -1,4 +1,7 @@
-"""Real runs on the real clock. Only the model is scripted."""
+"""The demo's scenes: real runs on the real clock, in which only the model is scripted.
+
+A scene is given the path of its journal. The command prints the scene's docstring as its title.
+"""
 
 import subprocess
 import sys
@@ -83,7 +86,7 @@ async def timeout(journal: Path) -> Result[str]:
 
 
 async def max_steps(journal: Path) -> Result[str]:
-    """Max-steps: a backstop ends what the model won't."""
+    """Max-steps: a limit ends what the model won't."""
     model = ScriptedModel(_WEATHER, repeat=True, delay=THINKING_TIME / 2)
     agent: Agent[str] = Agent(model, tools=[weather], limits=Limits(max_steps=2))
     return await agent.run("Tell me when the sleet stops", journal=journal)
@@ -91,28 +94,28 @@ async def max_steps(journal: Path) -> Result[str]:
 
 async def crash(journal: Path) -> Result[str]:
     """A crash: killed in mid-payment, the agent resumes and does not pay twice."""
-    command = [sys.executable, "-m", "reactor_handlers.demo.victim", str(journal)]
-    async with await anyio.open_process(command, stdin=subprocess.DEVNULL, stderr=None) as victim:
-        assert victim.stdout
+    command = [sys.executable, "-m", "reactor_handlers.demo.payment_process", str(journal)]
+    async with await anyio.open_process(command, stdin=subprocess.DEVNULL, stderr=None) as process:
+        assert process.stdout
         try:
-            await victim.stdout.receive()
+            await process.stdout.receive()  # `charge` prints once it has charged the card.
         except anyio.EndOfStream:
             raise ReactorError("the demo's child process ended before it could be killed") from None
         await anyio.sleep(0.2)
-        victim.kill()
+        process.kill()
 
     def answer(_: object) -> str:
         charges = len(ledger_of(journal).read_text(encoding="utf-8").splitlines())
         return f"Charges on the card: {charges}. I did not pay again."
 
-    async with Agent(ScriptedModel(answer, delay=THINKING_TIME), tools=[charge]).session(
-        journal=journal
-    ) as session:
+    agent: Agent[str] = Agent(ScriptedModel(answer, delay=THINKING_TIME), tools=[charge])
+    async with agent.session(journal=journal) as session:
         assert session.turn
         return await session.turn.result()
 
 
 def ledger_of(journal: Path) -> Path:
+    """The file in which `charge` records each payment."""
     return journal.with_suffix(".ledger")
 
 

@@ -10,20 +10,20 @@ from reactor import Message, ModelRequest, Reply, Usage
 Attributes = dict[str, Any]
 
 
-def present(attributes: Attributes) -> Attributes:
-    """Those that have a value, since a span refuses None."""
+def without_none(attributes: Attributes) -> Attributes:
+    """The attributes that have a value. A span does not accept None."""
     return {key: value for key, value in attributes.items() if value is not None}
 
 
 def provider_name(provider: object) -> str | None:
-    """The conventions name the API's maker: `openai-chat@localhost` is `openai`."""
+    """The API's maker, which is what the conventions ask for: `openai-chat@localhost` gives `openai`."""
     if not isinstance(provider, str):
         return None
     api = provider.partition("@")[0]
     return "openai" if api.startswith("openai") else api
 
 
-def of_usage(usage: Usage | None) -> Attributes:
+def usage_attributes(usage: Usage | None) -> Attributes:
     if usage is None:
         return {}
     return {
@@ -35,15 +35,15 @@ def of_usage(usage: Usage | None) -> Attributes:
     }
 
 
-def of_reply(reply: Reply) -> Attributes:
-    return of_usage(reply.usage) | {
+def reply_attributes(reply: Reply) -> Attributes:
+    return usage_attributes(reply.usage) | {
         "gen_ai.provider.name": provider_name(reply.provider),
         "gen_ai.response.model": reply.model,
         "gen_ai.response.finish_reasons": [_finish_reason(reply)],
     }
 
 
-def content_of_request(request: ModelRequest) -> Attributes:
+def request_content(request: ModelRequest) -> Attributes:
     instructions = [{"type": "text", "content": request.instructions}]
     return {
         "gen_ai.system_instructions": as_text(instructions) if request.instructions else None,
@@ -51,20 +51,24 @@ def content_of_request(request: ModelRequest) -> Attributes:
     }
 
 
-def content_of_reply(reply: Reply) -> Attributes:
+def reply_content(reply: Reply) -> Attributes:
     return {"gen_ai.output.messages": as_text([_message(reply) | {"finish_reason": _finish_reason(reply)}])}
 
 
 def as_text(value: object) -> str:
-    """Text as it is, and the rest as JSON. Tracing never makes a call fail."""
+    """A string as it is, and any other value as JSON. Tracing must not fail a call that it cannot encode."""
+    if isinstance(value, str):
+        return value
     try:
-        return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=repr).decode()
+        return msgspec.json.encode(value, enc_hook=repr).decode()
     except (TypeError, ValueError, OverflowError, RecursionError):
         return f"<{type(value).__name__}>"
 
 
 def _finish_reason(reply: Reply) -> str:
-    return reply.stop_reason or ("tool_call" if reply.tool_calls else "stop")
+    if reply.stop_reason:
+        return reply.stop_reason
+    return "tool_call" if reply.tool_calls else "stop"
 
 
 def _message(message: Message) -> Attributes:

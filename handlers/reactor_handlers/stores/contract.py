@@ -1,4 +1,8 @@
-"""The contract that every store keeps: one short check for each clause."""
+"""The contract that every store keeps: one short check for each clause.
+
+A clause is given two stores over the same data, `store` and `other`, which stand for two processes, and an
+unused session id. Its function's name is what `check_store` reports if it fails.
+"""
 
 import contextlib
 import json
@@ -43,14 +47,16 @@ def _clause(check: Clause) -> Clause:
 
 @contextlib.asynccontextmanager
 async def _entered(store: Store) -> AsyncIterator[Store]:
-    async with (
-        store if isinstance(store, contextlib.AbstractAsyncContextManager) else contextlib.nullcontext()
-    ):
+    """Enter the store if it is an async context manager, as a pool does."""
+    async with contextlib.AsyncExitStack() as stack:
+        if isinstance(store, contextlib.AbstractAsyncContextManager):
+            await stack.enter_async_context(store)
         yield store
 
 
 @contextlib.asynccontextmanager
 async def _writing(journal: Journal, *texts: str) -> AsyncIterator[Journal]:
+    """Open the journal, append a record for each text, and keep it open for the block."""
     count = len(await journal.open())
     try:
         for seq, text in enumerate(texts, count):
@@ -120,7 +126,8 @@ async def reading_can_start_at_any_number(store: Store, other: Store, id: str) -
 
 @_clause
 async def a_writer_can_open_at_any_number(store: Store, other: Store, id: str) -> None:
-    journals, texts = (store.journal(id), other.journal(id)), "abcdefg"
+    journals = (store.journal(id), other.journal(id))
+    texts = "abcdefg"
     for seq, start in enumerate((0, 1, 1, 2, 4, 9, 3)):
         journal = journals[seq % 2]
         records = await journal.open(start)
@@ -144,35 +151,38 @@ async def repeating_the_last_append_changes_nothing(store: Store, other: Store, 
 @_clause
 async def only_the_next_number_is_taken(store: Store, other: Store, id: str) -> None:
     async with _writing(store.journal(id), "a", "b") as journal:
-        _expect([await _is_refused(journal.append(seq, _record("c"))) for seq in (0, 1, 3)], [True] * 3)
+        refused = [await _is_refused(journal.append(seq, _record("c"))) for seq in (0, 1, 3)]
+        _expect(refused, [True, True, True])
     await _expect_records(other.journal(id), "a", "b")
 
 
 @_clause
 async def of_two_writers_only_one_gets_through(store: Store, other: Store, id: str) -> None:
-    through = []
+    # A store may refuse the second writer either when it opens or when it appends.
+    winners = []
 
-    async def race(journal: Journal, text: str, opened: anyio.Event, rival: anyio.Event) -> None:
+    async def race(journal: Journal, text: str, opened: anyio.Event, other_opened: anyio.Event) -> None:
         refused = await _is_refused(journal.open())
         opened.set()
         if not refused:
             async with contextlib.AsyncExitStack() as stack:
                 stack.push_async_callback(journal.close)
-                await rival.wait()
+                await other_opened.wait()
                 if not await _is_refused(journal.append(1, _record(text))):
-                    through.append(text)
+                    winners.append(text)
 
     await _write(store.journal(id), "first")
     one, two = anyio.Event(), anyio.Event()
     async with anyio.create_task_group() as group:
         group.start_soon(race, store.journal(id), "one", one, two)
         group.start_soon(race, other.journal(id), "two", two, one)
-    _expect(len(through), 1)
-    await _expect_records(store.journal(id), "first", *through)
+    _expect(len(winners), 1)
+    await _expect_records(store.journal(id), "first", *winners)
 
 
 @_clause
 async def an_id_is_only_data(store: Store, other: Store, id: str) -> None:
+    # Ids that a file system, SQL, Unicode normalisation or a length limit could confuse with each other.
     endings = [
         "",
         "a",
@@ -200,13 +210,13 @@ async def an_id_is_only_data(store: Store, other: Store, id: str) -> None:
 
 @_clause
 async def each_child_has_a_journal_of_its_own(store: Store, other: Store, id: str) -> None:
-    def family(root: Journal) -> list[Journal]:
+    def journal_tree(root: Journal) -> list[Journal]:
         children = [root.child(key) for key in ("a", "A", "a/b", "", "../a", "\0")]
         return [*children, root.child("a").child("b"), root]
 
-    for number, journal in enumerate(family(store.journal(id))):
+    for number, journal in enumerate(journal_tree(store.journal(id))):
         await _write(journal, str(number))
-    for number, journal in enumerate(family(other.journal(id))):
+    for number, journal in enumerate(journal_tree(other.journal(id))):
         await _expect_records(journal, str(number))
     await _expect_records(other.journal(f"{id}x").child("a"))
 
@@ -261,9 +271,12 @@ async def a_suspended_turn_goes_on_without_repeating_its_tool(store: Store, othe
 
     async def model(request: ModelRequest) -> Reply:
         status = request.messages[-1].status
-        return Reply(status) if status else Reply(tool_calls=(ToolCall("c1", "pay"),))
+        if status:
+            return Reply(status)
+        return Reply(tool_calls=(ToolCall("c1", "pay"),))
 
     agent: Agent[str] = Agent(model, tools=[pay])
+    # Cancelling the block suspends the turn in the middle of the tool, as a deploy would.
     with anyio.CancelScope() as deploy:
         async with agent.session(journal=store.journal(id), id=id) as session:
             await session.send("Pay.")

@@ -1,4 +1,13 @@
-"""What the database stores share: a journal as rows, fenced by its primary key."""
+"""What the database stores share: a journal kept as the rows of a table.
+
+Each record is one row, with the primary key (session, child, seq). No lock is held between appends, so two
+processes may open the same journal. The primary key decides between them: the first to insert record N goes
+on, and the other gets `JournalConflict` before it acts on its own record N.
+
+An insert may commit and lose its reply, so repeating an append must succeed. But a competing writer's record
+can be identical to the byte. To tell the two cases apart, each `open` draws a random writer id, which is
+stored in every row that it writes.
+"""
 
 import abc
 import hashlib
@@ -13,30 +22,47 @@ from reactor import BuildError, Journal, JournalConflict, JournalError
 
 
 class Place(NamedTuple):
-    """Which journal: a session's own has no `child`."""
+    """Identifies a journal. `child` is "" for a session's own, and a hash for a child run's."""
 
     session: str
     child: str = ""
 
 
 class Row(NamedTuple):
+    """A stored record, and the id of the writer that inserted it."""
+
     writer: int
     record: bytes
 
 
-class Database(abc.ABC):
-    """Connected from the first `async with` to the end of the last, so a host and its pool may both enter."""
+def checked_prefix(prefix: str) -> str:
+    """Return a prefix for table names, once it is known to be safe to put in SQL."""
+    if not (isinstance(prefix, str) and re.fullmatch(r"[a-z_][a-z0-9_]{0,39}", prefix)):
+        raise BuildError(
+            f"prefix must be up to 40 lower-case letters, digits and underscores, got {prefix!r}"
+        )
+    return prefix
 
-    def __init__(self, prefix: str) -> None:
-        if not (isinstance(prefix, str) and re.fullmatch(r"[a-z_][a-z0-9_]{0,39}", prefix)):
-            raise BuildError(f"prefix is up to 40 small letters, digits and underscores, not {prefix!r}")
-        self._prefix = prefix
+
+def not_connected(store: object) -> JournalError:
+    """The error for a store that is used outside its `async with` block."""
+    return JournalError(f"{store}: the store is not connected; use it inside `async with store:`")
+
+
+class Database(abc.ABC):
+    """The base of the database stores. A subclass supplies the connection and the SQL.
+
+    It counts the `async with` blocks that have entered it, and is connected from the start of the first to
+    the end of the last. So an application and its pool of sessions may both enter it.
+    """
+
+    def __init__(self) -> None:
         self._users = 0
-        self._entering = anyio.Lock()
-        self._held: set[Place] = set()
+        self._users_lock = anyio.Lock()
+        self._open_journals: set[Place] = set()
 
     async def __aenter__(self) -> Self:
-        async with self._entering:
+        async with self._users_lock:
             if not self._users:
                 await self._connect()
             self._users += 1
@@ -44,17 +70,18 @@ class Database(abc.ABC):
 
     async def __aexit__(self, *_: object) -> None:
         with anyio.CancelScope(shield=True):
-            async with self._entering:
+            async with self._users_lock:
                 self._users -= 1
                 if not self._users:
                     await self._disconnect()
 
     def journal(self, id: str) -> Journal:
-        """The session's journal, not yet open."""
-        return _RowJournal(self, Place(id))
+        """The session's journal, not yet open.
 
-    def _not_connected(self) -> JournalError:
-        return JournalError(f"{self}: the store is not connected; use it inside `async with store:`")
+        Args:
+            id: The session's id, which can be any text.
+        """
+        return _RowJournal(self, Place(id))
 
     @abc.abstractmethod
     async def _connect(self) -> None: ...
@@ -67,46 +94,61 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     async def _insert(self, place: Place, seq: int, row: Row) -> Row | None:
-        """Add the row and make its session due, if `seq` is the next. Returns the row that `seq` then has."""
+        """If `seq` is the next number, insert the row and make its session due, in one transaction.
+
+        Returns:
+            The row that is now stored under `seq`, whoever wrote it, or None if `seq` would leave a gap.
+        """
 
 
 class _RowJournal:
+    """A `Journal` in a `Database`. While it is open, it owns a writer id."""
+
     def __init__(self, database: Database, place: Place) -> None:
-        self._database, self._place = database, place
+        self._database = database
+        self._place = place
         self._writer: int | None = None
-        self._inherited = 0  # How many records the opening showed there to be.
+        self._count_at_open = 0
 
     def __str__(self) -> str:
         session, child = self._place
-        return f"{self._database}, session {session!r}" + (f", child {child}" if child else "")
+        name = f"{self._database}, session {session!r}"
+        if child:
+            name += f", child {child}"
+        return name
 
     async def open(self, start: int = 0) -> Sequence[bytes]:
-        held = self._database._held
-        if self._place in held:
+        # A second writer on this store object is refused here. Any other is found out when it appends.
+        open_journals = self._database._open_journals
+        if self._place in open_journals:
             raise JournalConflict(f"{self}: another writer has this journal open")
-        held.add(self._place)
+        open_journals.add(self._place)
         try:
             records = await self.read(start)
         except BaseException:
-            held.remove(self._place)
+            open_journals.remove(self._place)
             raise
-        self._writer, self._inherited = secrets.randbits(63), start + len(records) if records else 0
+        self._writer = secrets.randbits(63)
+        # With no records, `start` may be past the end, and says nothing about the count.
+        self._count_at_open = start + len(records) if records else 0
         return records
 
     async def append(self, seq: int, record: bytes) -> None:
-        if (writer := self._writer) is None:
+        writer = self._writer
+        if writer is None:
             raise JournalError(f"{self}: the journal is not open")
-        row = await self._database._insert(self._place, seq, Row(writer, record))
-        if row is None:
+        stored = await self._database._insert(self._place, seq, Row(writer, record))
+        if stored is None:
             raise JournalConflict(f"{self}: record {seq} is not the next one")
-        # A rival's record may be the same to the byte, and only one of the two may act on it.
-        if row.record != record or (row.writer != writer and seq >= self._inherited):
+        # A record that was there before this writer opened the journal may be repeated, whoever wrote it.
+        lost_race = stored.writer != writer and seq >= self._count_at_open
+        if lost_race or stored.record != record:
             raise JournalConflict(f"{self}: another writer has written record {seq}")
 
     async def close(self) -> None:
         if self._writer is not None:
             self._writer = None
-            self._database._held.remove(self._place)
+            self._database._open_journals.remove(self._place)
 
     async def read(self, start: int = 0) -> Sequence[bytes]:
         return await self._database._read(self._place, start)

@@ -9,12 +9,15 @@ from typing import TypeVar
 import anyio
 
 from reactor import BuildError, JournalError
-from reactor_handlers.stores.database import Database, Place, Row
+from reactor_handlers.stores.database import Database, Place, Row, checked_prefix, not_connected
 
 T = TypeVar("T")
-BUSY_TIMEOUT, BUSY_PAUSE = 30, 0.005
+# In seconds: how long to wait for another process's lock on the database, and how often to try it.
+BUSY_TIMEOUT = 30
+BUSY_POLL_INTERVAL = 0.005
 
-_TABLES = """
+# `{0}` stands for the table prefix.
+_CREATE_TABLES = """
 CREATE TABLE IF NOT EXISTS {0}_records (
     session TEXT NOT NULL, child TEXT NOT NULL, seq INTEGER NOT NULL,
     writer INTEGER NOT NULL, record BLOB NOT NULL,
@@ -34,12 +37,15 @@ class SQLiteStore(Database):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, prefix: str = "reactor", fsync: bool = False) -> None:
-        super().__init__(prefix)
+        super().__init__()
+        self._prefix = checked_prefix(prefix)
         if isinstance(path, str) and "://" in path:
-            raise BuildError("path is a file's path, such as 'chats.db', not a URL")
-        self._path, self._fsync = Path(path), fsync
+            raise BuildError("path must be a file's path, such as 'chats.db', not a URL")
+        self._path = Path(path)
+        self._fsync = fsync
         self._connection: sqlite3.Connection | None = None
-        self._one_thread = anyio.CapacityLimiter(1)  # Its own, which sync tools cannot use up.
+        # One thread at a time uses the connection, and it does not queue for anyio's shared threads.
+        self._one_thread = anyio.CapacityLimiter(1)
 
     def __str__(self) -> str:
         return str(self._path)
@@ -49,7 +55,13 @@ class SQLiteStore(Database):
         return await self._run(lambda db: dict(db.execute(f"SELECT session, due FROM {self._prefix}_due")))
 
     async def settle(self, id: str, seq: int, until: float | None) -> None:
-        """Note that a session whose last record is `seq` has nothing to do until then."""
+        """Record that a session has nothing to do until a later time.
+
+        Args:
+            id: The session's id.
+            seq: The number of the session's last record. If it is not the last, nothing changes.
+            until: Seconds since the epoch, or None for "until its next append".
+        """
         table = f"{self._prefix}_due"
         change = f"DELETE FROM {table}" if until is None else f"UPDATE {table} SET due = :until"
         values = {"id": id, "seq": seq, "until": until}
@@ -59,11 +71,12 @@ class SQLiteStore(Database):
         def prepare(db: sqlite3.Connection) -> None:
             db.execute("PRAGMA journal_mode = WAL")
             db.execute(f"PRAGMA synchronous = {'FULL' if self._fsync else 'NORMAL'}")
-            db.executescript(_TABLES.format(self._prefix))
+            db.executescript(_CREATE_TABLES.format(self._prefix))
 
         in_memory = str(self._path) == ":memory:"
         try:
-            # Closing any descriptor of a database drops this process's locks on it, so leave an old one be.
+            # Create the file here, to set its permissions. Never touch an existing one: closing any
+            # descriptor of a database drops all of this process's locks on it.
             if not in_memory and not self._path.exists():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._path.touch(0o600)
@@ -89,15 +102,17 @@ class SQLiteStore(Database):
         return await self._run(lambda db: [record for (record,) in db.execute(query, (*place, start))])
 
     async def _insert(self, place: Place, seq: int, row: Row) -> Row | None:
-        records, due = f"{self._prefix}_records", f"{self._prefix}_due"
+        records = f"{self._prefix}_records"
+        due = f"{self._prefix}_due"
         find = f"SELECT writer, record FROM {records} WHERE session = ? AND child = ? AND seq = ?"
 
         def insert(db: sqlite3.Connection) -> Row | None:
             db.execute("BEGIN IMMEDIATE")
             with db:
-                if found := db.execute(find, (*place, seq)).fetchone():
+                found = db.execute(find, (*place, seq)).fetchone()
+                if found is not None:
                     return Row(*found)
-                if seq and not db.execute(find, (*place, seq - 1)).fetchone():
+                if seq != 0 and not db.execute(find, (*place, seq - 1)).fetchone():
                     return None
                 db.execute(f"INSERT INTO {records} VALUES (?, ?, ?, ?, ?)", (*place, seq, *row))
                 if not place.child:
@@ -107,17 +122,23 @@ class SQLiteStore(Database):
         return await self._run(insert)
 
     async def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
-        """Inline, unless it must wait for the disk. Another process's lock is waited for without blocking."""
-        give_up = anyio.current_time() + BUSY_TIMEOUT
+        """Call `action` with the connection: inline, or in a thread if it has to wait for `fsync`.
+
+        SQLite's own wait for another process's lock would block the event loop. So the connection has
+        `timeout=0`, and the waiting is done here.
+        """
+        deadline = anyio.current_time() + BUSY_TIMEOUT
         while True:
-            if (db := self._connection) is None:
-                raise self._not_connected()
+            db = self._connection
+            if db is None:
+                raise not_connected(self)
             try:
                 if self._fsync:
                     return await anyio.to_thread.run_sync(action, db, limiter=self._one_thread)
                 return action(db)
             except sqlite3.Error as error:
+                # The low byte of an extended result code is its primary code.
                 busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-                if not busy or anyio.current_time() >= give_up:
+                if not busy or anyio.current_time() >= deadline:
                     raise JournalError(f"{self}: {error}") from error
-            await anyio.sleep(BUSY_PAUSE)
+            await anyio.sleep(BUSY_POLL_INTERVAL)

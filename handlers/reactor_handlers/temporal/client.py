@@ -1,4 +1,8 @@
-"""Reaches a session's workflow: requests are updates, which start it if need be, and waits are queries."""
+"""The client's side of a session on Temporal.
+
+A request, such as a message or an interrupt, is a workflow update, which starts the workflow if it is not
+running. Waiting for a turn is done by polling a workflow query.
+"""
 
 import asyncio
 import contextlib
@@ -28,10 +32,15 @@ if TYPE_CHECKING:  # For the default, which `typing` has only from Python 3.13.
 else:
     OutputT = TypeVar("OutputT")
 StoreLike = Store | str | os.PathLike[str]
-LONGEST_ID, LONGEST_QUEUE = 500, 160  # Even with the queue's name escaped, within Temporal's 1,000 bytes.
-_OURS = {error.__name__: error for error in (Busy, DataError, JournalError)}
-# The run ended or handed over as the request came, has too many under way, or has no worker just now.
-_PASSING = (
+# In bytes. Together they fit Temporal's limit of 1,000 for a workflow id, even with the queue's name escaped.
+LONGEST_ID = 500
+LONGEST_QUEUE = 160
+QUERY_RETRY_DELAY = 0.05
+# The errors that the workflow sends, by the `type` of the `ApplicationError` that carries them.
+_ERROR_TYPES = {error.__name__: error for error in (Busy, DataError, JournalError)}
+# Worth retrying: the workflow ended or continued as new just as the request came, has too many requests in
+# progress, or has no worker at the moment.
+_TRANSIENT_STATUSES = (
     RPCStatusCode.ABORTED,
     RPCStatusCode.RESOURCE_EXHAUSTED,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -52,8 +61,7 @@ def temporal_session(
         task_queue: The workers' task queue, which stands for their agent.
         output: The agent's `output`, for typed results.
     """
-    if not (isinstance(id, str) and id.isprintable() and 0 < len(id.encode()) <= LONGEST_ID):
-        raise BuildError(f"on Temporal, a session's id is 1 to {LONGEST_ID} bytes of printable text")
+    _check_name("on Temporal, a session's id", id, LONGEST_ID)
     check_task_queue(task_queue)
     store = as_store(store)
     link = WorkflowLink(with_store(client, store), task_queue, id)
@@ -61,27 +69,38 @@ def temporal_session(
 
 
 def check_task_queue(name: str) -> None:
-    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= LONGEST_QUEUE):
-        raise BuildError(f"task_queue is 1 to {LONGEST_QUEUE} bytes of printable text")
+    """Raise `BuildError` unless the name can be part of a workflow id."""
+    _check_name("task_queue", name, LONGEST_QUEUE)
+
+
+def _check_name(subject: str, name: str, max_bytes: int) -> None:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= max_bytes):
+        raise BuildError(f"{subject} must be 1 to {max_bytes} bytes of printable text, got {name!r:.60}")
 
 
 def as_store(store: StoreLike) -> Store:
+    """Check a `store` argument, and turn a path into a `FolderStore`."""
     if isinstance(store, str) and "://" in store:
-        raise BuildError("store is a folder's path, not a URL; databases are in reactor_handlers.stores")
+        raise BuildError("store must be a folder's path, not a URL; databases are in reactor_handlers.stores")
     if isinstance(store, str | os.PathLike):
         return FolderStore(store)
     if not isinstance(store, Store):
-        raise BuildError(f"store is a folder's path or a Store, not {type(store).__name__}")
+        raise BuildError(f"store must be a folder's path or a Store, got {type(store).__name__}")
     return store
 
 
 class WorkflowLink:
+    """The `Link` to one session's workflow. A `RemoteSession` calls it, and so do the session's jobs."""
+
     def __init__(self, client: Client, task_queue: str, session: str) -> None:
-        self._client, self._task_queue, self._session = client, task_queue, session
+        self._client = client
+        self._task_queue = task_queue
+        self._session = session
         # Escaped, so that no two pairs of queue and session make the same id.
         self._workflow_id = f"{task_queue.replace('%', '%25').replace('/', '%2F')}/{session}"
 
     async def post(self, request: bytes) -> bytes:
+        """Send a request and return its answer. Raises `Busy` if it is worth sending again."""
         start: WithStartWorkflowOperation[Any, Any] = WithStartWorkflowOperation(
             WORKFLOW,
             args=[self._session, None],
@@ -94,20 +113,23 @@ class WorkflowLink:
                 POST, wrap(self._session, request), start_workflow_operation=start, result_type=RawValue
             )
         except WorkflowUpdateFailedError as error:
-            kind = _OURS.get(getattr(error.cause, "type", None) or "", Closed)
-            raise kind(getattr(error.cause, "message", str(error))) from None
+            error_type = _ERROR_TYPES.get(getattr(error.cause, "type", None) or "", Closed)
+            raise error_type(getattr(error.cause, "message", str(error))) from None
         except (RPCError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
+            # The start operation holds the same error. Retrieve it, or asyncio logs it as never retrieved.
             with contextlib.suppress(Exception, asyncio.CancelledError):
-                await start.workflow_handle()  # It holds the same error, which asyncio would log as unseen.
-            # The SDK reports the caller's own cancellation as its error.
-            if (task := asyncio.current_task()) and task.cancelling():
+                await start.workflow_handle()
+            # The SDK wraps the caller's own cancellation in its error. Let the cancellation through.
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
                 raise (error.__cause__ or error) from None
-            if isinstance(error, RPCError) and error.status not in _PASSING:
+            if isinstance(error, RPCError) and error.status not in _TRANSIENT_STATUSES:
                 raise
             raise Busy(str(error)) from error
         return answer.payload.data
 
     async def query(self, question: bytes) -> bytes | None:
+        """Ask for the run's status, retrying until it has one. Returns None if no workflow is running."""
         handle = self._client.get_workflow_handle(self._workflow_id)
         while True:
             try:
@@ -125,6 +147,6 @@ class WorkflowLink:
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND:
                     return None
-                if error.status not in _PASSING:
+                if error.status not in _TRANSIENT_STATUSES:
                     raise
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(QUERY_RETRY_DELAY)

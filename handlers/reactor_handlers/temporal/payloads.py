@@ -1,4 +1,16 @@
-"""Keeps Temporal's history small: it holds references, and the store holds the journal and large payloads."""
+"""Keeps Temporal's history small: it holds references, and the store holds the journal and large payloads.
+
+A payload codec swaps data for references on the way to Temporal, and back on the way out. The references are
+in a payload's metadata:
+
+| key | meaning |
+|---|---|
+| `reactor-session` | The session that the payload belongs to. The codec leaves other payloads alone. |
+| `reactor-stored` | The data is the one record of the session's child journal with this key. |
+| `reactor-records` | On decoding, append this many records of the session's journal to the data, as lines. |
+
+The last is how a workflow, which can do no I/O, is given its journal.
+"""
 
 import dataclasses
 import hashlib
@@ -10,14 +22,17 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.converter import PayloadCodec, SerializationContext, WithSerializationContext
 
-from reactor import BuildError, JournalConflict, JournalError, Store
+from reactor import BuildError, Journal, JournalConflict, JournalError, Store
 
 LARGEST_INLINE = 4096
-_SESSION, _STORED, _RECORDS = "reactor-session", "reactor-stored", "reactor-records"
+_SESSION = "reactor-session"
+_STORED = "reactor-stored"
+_RECORDS = "reactor-records"
+_OPEN_RETRY_DELAYS = (0.05, 0.2, 1)
 
 
 def wrap(session: str, data: bytes, *, with_records: int | None = None) -> RawValue:
-    """A payload of JSON. It arrives with the journal's first `with_records` records as further lines."""
+    """Wrap JSON as a payload. Decoding appends the journal's first `with_records` records, as lines."""
     metadata = {"encoding": b"json/plain", _SESSION: session.encode()}
     if with_records is not None:
         metadata[_RECORDS] = b"%d" % with_records
@@ -25,53 +40,54 @@ def wrap(session: str, data: bytes, *, with_records: int | None = None) -> RawVa
 
 
 def session_of(value: RawValue) -> str:
+    """The id of the session that a payload was wrapped for."""
     return value.payload.metadata[_SESSION].decode()
 
 
 def with_store(client: Client, store: Store) -> Client:
-    """The same connection, with this codec inside the client's own."""
+    """A client on the same connection, whose payloads pass through `_StoreCodec` before its own codec."""
     if not isinstance(client, Client):
-        raise BuildError(f"client is what `await Client.connect(address)` gives, not {type(client).__name__}")
+        raise BuildError(
+            f"client must come from `await Client.connect(address)`, got {type(client).__name__}"
+        )
     config = client.config(active_config=True)
     converter = config["data_converter"]
-    codec = _ByReference(store, converter.payload_codec)
+    codec = _StoreCodec(store, converter.payload_codec)
     config["data_converter"] = dataclasses.replace(converter, payload_codec=codec)
-    config["plugins"] = []  # They have had their say in the active configuration.
+    config["plugins"] = []  # The active configuration already includes their changes.
     return Client(**config)
 
 
-class _ByReference(PayloadCodec, WithSerializationContext):
-    """Runs outside the workflow's code. What it reads never changes, so a replay is given the same."""
+class _StoreCodec(PayloadCodec, WithSerializationContext):
+    """Moves large payloads to the store and back. `outer` is the user's own codec, such as encryption.
+
+    Temporal runs a codec outside the workflow's code, so it may do I/O. Stored records never change, so a
+    replay of the workflow is given the same data.
+    """
 
     def __init__(self, store: Store, outer: PayloadCodec | None) -> None:
-        self._store, self._outer = store, outer
+        self._store = store
+        self._outer = outer
 
-    def with_context(self, context: SerializationContext) -> "_ByReference":
+    def with_context(self, context: SerializationContext) -> "_StoreCodec":
         if isinstance(self._outer, WithSerializationContext):
-            return _ByReference(self._store, self._outer.with_context(context))
+            return _StoreCodec(self._store, self._outer.with_context(context))
         return self
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        small = [await self._put_away(payload) for payload in payloads]
+        small = [await self._store_if_large(payload) for payload in payloads]
         return await self._outer.encode(small) if self._outer else small
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         plain = await self._outer.decode(payloads) if self._outer else payloads
-        return [await self._fetch(payload) for payload in plain]
+        return [await self._resolve(payload) for payload in plain]
 
-    async def _put_away(self, payload: Payload) -> Payload:
+    async def _store_if_large(self, payload: Payload) -> Payload:
         if _SESSION not in payload.metadata or len(payload.data) <= LARGEST_INLINE:
             return payload
         key = f"payload:{hashlib.sha256(payload.data).hexdigest()}"
         journal = self._store.journal(payload.metadata[_SESSION].decode()).child(key)
-        for pause in (0.05, 0.2, 1, None):
-            try:
-                stored = await journal.open()
-                break
-            except JournalConflict:  # Another task is storing the very same bytes.
-                if pause is None:
-                    raise
-                await anyio.sleep(pause)
+        stored = await _open_with_retries(journal)
         try:
             if not stored:
                 await journal.append(0, payload.data)
@@ -80,19 +96,32 @@ class _ByReference(PayloadCodec, WithSerializationContext):
                 await journal.close()
         return Payload(metadata={**payload.metadata, _STORED: key.encode()}, data=b"null")
 
-    async def _fetch(self, payload: Payload) -> Payload:
-        metadata, data = dict(payload.metadata), payload.data
+    async def _resolve(self, payload: Payload) -> Payload:
+        metadata = dict(payload.metadata)
+        data = payload.data
         if _STORED not in metadata and _RECORDS not in metadata:
             return payload
         journal = self._store.journal(metadata[_SESSION].decode())
-        if key := metadata.pop(_STORED, None):
-            (data,) = _first(1, await journal.child(key.decode()).read(), journal)
-        if count := int(metadata.pop(_RECORDS, 0)):
-            data = b"\n".join([data, *_first(count, await journal.read(), journal)])
+        key = metadata.pop(_STORED, None)
+        if key:
+            (data,) = _first_records(1, await journal.child(key.decode()).read(), journal)
+        count = int(metadata.pop(_RECORDS, 0))
+        if count:
+            data = b"\n".join([data, *_first_records(count, await journal.read(), journal)])
         return Payload(metadata=metadata, data=data)
 
 
-def _first(count: int, records: Sequence[bytes], journal: object) -> list[bytes]:
+async def _open_with_retries(journal: Journal) -> Sequence[bytes]:
+    """Open a payload's journal. A conflict means that another task is storing the same bytes, so wait."""
+    for delay in _OPEN_RETRY_DELAYS:
+        try:
+            return await journal.open()
+        except JournalConflict:
+            await anyio.sleep(delay)
+    return await journal.open()
+
+
+def _first_records(count: int, records: Sequence[bytes], journal: object) -> list[bytes]:
     if len(records) < count:
         raise JournalError(
             f"{journal}: records are missing; do all workers and clients share one store? "

@@ -17,7 +17,7 @@ from reactor import Agent, BuildError
 from reactor.worker import Worker
 from reactor_handlers.temporal.client import StoreLike, WorkflowLink, as_store, check_task_queue
 from reactor_handlers.temporal.payloads import session_of, with_store, wrap
-from reactor_handlers.temporal.workflow import OPEN, PERFORM, Pace, SessionWorkflow
+from reactor_handlers.temporal.workflow import OPEN, PERFORM, SessionWorkflow, WorkflowSettings
 
 SHORTEST_HISTORY = 50
 # Journal writes are activities too. With Temporal's 100 slots, 100 waiting tools would halt every session.
@@ -46,44 +46,49 @@ def temporal_worker(
         agent: The agent.
         task_queue: The task queue. Each agent has its own.
         deps: Called with the session's id before each job, for `ctx.deps`. It may be async.
-        heartbeat: Seconds between running work's heartbeats, which is when it learns of an interrupt.
+        heartbeat: Seconds between a running job's heartbeats. A job learns of an interrupt at the next one.
         lost_after: Seconds without a heartbeat, after which work is taken as lost with its worker.
         idle_timeout: Seconds that an idle session's workflow stays open. The next message starts another.
         max_history: Events in a workflow's history, after which it continues as new.
         log: A structlog logger. By default the host's, if it has configured structlog.
         options: Further arguments for Temporal's own `Worker`.
     """
-    numbers = {"heartbeat": heartbeat, "lost_after": lost_after, "idle_timeout": idle_timeout}
-    for name, value in (numbers | {"max_history": max_history}).items():
+    settings = WorkflowSettings(lost_after, idle_timeout, max_history)
+    for name, value in {"heartbeat": heartbeat, **vars(settings)}.items():
         if not isinstance(value, int | float):
-            raise BuildError(f"{name} is a number, not {value!r}")
+            raise BuildError(f"make sure that {name} is a number; got {value!r}")
     if not 0 < heartbeat <= lost_after / 2 < math.inf:
-        raise BuildError("heartbeat is a number of seconds above 0, and at most half of lost_after")
+        raise BuildError(
+            "heartbeat must be above 0 and at most half of lost_after, which must be finite; "
+            f"got heartbeat={heartbeat!r} and lost_after={lost_after!r}"
+        )
     if not 0 <= idle_timeout < math.inf:
-        raise BuildError(f"idle_timeout is a number of seconds, 0 or more, not {idle_timeout!r}")
+        raise BuildError(f"idle_timeout must be a number of seconds, 0 or more, got {idle_timeout!r}")
     if not max_history >= SHORTEST_HISTORY:
-        raise BuildError(f"max_history is at least {SHORTEST_HISTORY} events, not {max_history!r}")
+        raise BuildError(f"max_history must be at least {SHORTEST_HISTORY} events, got {max_history!r}")
     check_task_queue(task_queue)
     store = as_store(store)
-    client, worker = with_store(client, store), Worker(agent, store, deps=deps, log=log)
-    pace = Pace(lost_after, idle_timeout, max_history)
+    client = with_store(client, store)
+    worker = Worker(agent, store, deps=deps, log=log)
 
     @activity.defn(name=OPEN)
     async def open_session(session: str) -> RawValue:
-        records, profile = await worker.open(session)
-        told = {"profile": json.loads(profile), "pace": dataclasses.asdict(pace)}
-        return wrap(session, json.dumps(told).encode(), with_records=records)
+        """Give a new workflow what it needs: one line of settings, followed by the journal."""
+        record_count, profile = await worker.open(session)
+        header = {"profile": json.loads(profile), "pace": dataclasses.asdict(settings)}
+        return wrap(session, json.dumps(header).encode(), with_records=record_count)
 
     @activity.defn(name=PERFORM)
     async def perform(order: RawValue) -> RawValue:
+        """Carry out one of the run's orders: a journal write, a job, or a call of hooks."""
         session = session_of(order)
-        beating = asyncio.create_task(_beat(heartbeat))
+        heartbeats = asyncio.create_task(_send_heartbeats(heartbeat))
         try:
             link = WorkflowLink(client, task_queue, session)
-            outcome = await worker.perform(session, order.payload.data, link, suspended=_suspended)
+            outcome = await worker.perform(session, order.payload.data, link, suspended=_is_suspended)
             return wrap(session, outcome)
         finally:
-            beating.cancel()
+            heartbeats.cancel()
 
     defaults: dict[str, Any] = {
         "max_heartbeat_throttle_interval": timedelta(seconds=heartbeat),
@@ -101,12 +106,13 @@ def temporal_worker(
     )
 
 
-async def _beat(seconds: float) -> None:
+async def _send_heartbeats(seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
         activity.heartbeat()
 
 
-def _suspended() -> bool:
-    why = activity.cancellation_details()
-    return why is not None and not why.cancel_requested
+def _is_suspended() -> bool:
+    """Whether Temporal cancelled this activity, as at a worker's shutdown, rather than the workflow."""
+    details = activity.cancellation_details()
+    return details is not None and not details.cancel_requested

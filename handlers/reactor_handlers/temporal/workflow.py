@@ -1,4 +1,20 @@
-"""The workflow: it keeps one session's `Run`, whose orders become activities and whose deadline a timer."""
+"""The Temporal workflow of one session.
+
+It makes no decisions of its own. It holds a `reactor.worker.Run`, and translates between that and Temporal:
+
+| the `Run` | Temporal |
+|---|---|
+| an order to start or cancel | an activity, or its cancellation |
+| `deadline` | a timer |
+| `admit` and `post` | an update's validator and handler |
+| `query` | a query |
+
+The journal, not Temporal's history, is the record of the session. So the workflow can end when the session is
+idle, or continue as new when its history is long: the next workflow starts from the journal.
+
+Temporal replays a running workflow's history against this code. A change must keep the same commands in the
+same order, and the names and JSON fields that they carry, or the workflows of an earlier release will fail.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +22,7 @@ import dataclasses
 import functools
 import json
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
@@ -16,15 +32,21 @@ from reactor import Busy, DataError, JournalError
 from reactor.worker import Order, Run
 from reactor_handlers.temporal.payloads import wrap
 
-WORKFLOW, POST, QUERY, OPEN, PERFORM = "ReactorSession", "post", "status", "reactor_open", "reactor_perform"
-OPENING = b"null"
-_AGAIN = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=10))
-_ONCE = RetryPolicy(maximum_attempts=1)
+# The names that Temporal knows: the workflow, its update and query, and its two activities.
+WORKFLOW = "ReactorSession"
+POST = "post"
+QUERY = "status"
+OPEN = "reactor_open"
+PERFORM = "reactor_perform"
+
+OPENING = b"null"  # The answer to a query that arrives before the journal has been read.
+_RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=10))
+_NO_RETRY = RetryPolicy(maximum_attempts=1)
 _NO_LIMIT = timedelta(days=3650)  # The table's own timers end work, and heartbeats find a lost worker.
 
 
 @dataclasses.dataclass(frozen=True)
-class Pace:
+class WorkflowSettings:
     """The settings of the worker that opens a run. See `temporal_worker`."""
 
     lost_after: float
@@ -32,105 +54,140 @@ class Pace:
     max_history: int
 
 
+class _Timer(NamedTuple):
+    deadline: float
+    task: asyncio.Task[None]
+
+
 # No sandbox: this is the pure core and nothing else, and none of the agent's code runs here.
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class SessionWorkflow:
+    """Owns a session's `Run`, its running activities and its one timer. Temporal calls it.
+
+    Only `_serve` advances the run. An update, a finished activity or the timer sets `_changed` to wake it.
+    """
+
     @workflow.init
     def __init__(self, session: str, handed_over_at: int | None) -> None:
         self._session = session
         self._run: Run | None = None
-        self._failure: str | None = None
+        self._failure: str | None = None  # Why the journal is unusable. It ends the workflow.
         self._activities: dict[str, workflow.ActivityHandle[RawValue]] = {}
-        self._alarm: tuple[float, asyncio.Task[None]] | None = None
+        self._timer: _Timer | None = None
         self._changed = False
 
     @workflow.run
     async def run(self, session: str, handed_over_at: int | None) -> None:
+        """Serve the session. After a continue-as-new, `handed_over_at` is the last record's number."""
         opened = await workflow.execute_activity(
             OPEN,
             session,
             result_type=RawValue,
             start_to_close_timeout=timedelta(minutes=1),
-            retry_policy=_AGAIN,
+            retry_policy=_RETRY,
         )
-        head, *records = opened.payload.data.split(b"\n")
-        told = json.loads(head)
+        first_line, *records = opened.payload.data.split(b"\n")
+        header = json.loads(first_line)
+        profile = json.dumps(header["profile"]).encode()
         try:
-            self._run = Run(
-                session, records, json.dumps(told["profile"]).encode(), workflow.time(), handed_over_at
-            )
+            self._run = Run(session, records, profile, workflow.time(), handed_over_at)
         except JournalError as error:
             self._failure = f"session {session!r}: {error}"
         else:
-            del opened, records
-            await self._serve(self._run, Pace(**told["pace"]))
+            del opened, records  # Do not keep the journal's bytes for the life of the workflow.
+            await self._serve(self._run, WorkflowSettings(**header["pace"]))
         if self._failure:
             await workflow.wait_condition(workflow.all_handlers_finished)
             raise ApplicationError(self._failure, type=JournalError.__name__, non_retryable=True)
 
-    async def _serve(self, run: Run, pace: Pace) -> None:
-        idle_since = None
+    async def _serve(self, run: Run, settings: WorkflowSettings) -> None:
+        """Advance the run after each change, until it fails, continues as new, or has been idle too long."""
+        idle_since: float | None = None
         while not self._failure:
-            self._changed, info = False, workflow.info()
-            long = info.get_current_history_length() > pace.max_history
-            run.winding_down = long or info.is_continue_as_new_suggested()
-            start, cancel = run.advance(workflow.time())
-            for key in cancel:
+            self._changed = False
+            info = workflow.info()
+            history_is_long = info.get_current_history_length() > settings.max_history
+            run.winding_down = history_is_long or info.is_continue_as_new_suggested()
+
+            to_start, to_cancel = run.advance(workflow.time())
+            for key in to_cancel:
                 self._activities[key].cancel()
-            for order in start:
-                self._start(run, order, pace)
+            for order in to_start:
+                self._start_activity(run, order, settings)
+
+            # The workflow must not end while an update's handler has yet to return its answer.
             if run.drained and not workflow.all_handlers_finished():
                 await workflow.wait_condition(lambda: self._changed or workflow.all_handlers_finished())
                 continue
             if run.drained and run.winding_down:
                 workflow.continue_as_new(args=[self._session, run.seq])
-            idle_since = (idle_since or workflow.time()) if run.idle else None
-            if idle_since and workflow.time() >= idle_since + pace.idle_timeout:
-                return  # The journal has everything, and the next request starts another run.
-            self._set_alarm(idle_since + pace.idle_timeout if idle_since else run.deadline)
+
+            if run.idle:
+                if idle_since is None:
+                    idle_since = workflow.time()
+                idle_deadline = idle_since + settings.idle_timeout
+                if workflow.time() >= idle_deadline:
+                    return  # The journal has everything, and the next request starts another workflow.
+                self._wake_by(idle_deadline)
+            else:
+                idle_since = None
+                self._wake_by(run.deadline)
             await workflow.wait_condition(lambda: self._changed)
 
-    def _start(self, run: Run, order: Order, pace: Pace) -> None:
-        self._activities[order.key] = handle = workflow.start_activity(
+    def _start_activity(self, run: Run, order: Order, settings: WorkflowSettings) -> None:
+        handle = workflow.start_activity(
             PERFORM,
             wrap(self._session, order.body),
             result_type=RawValue,
             summary=order.key,
             start_to_close_timeout=_NO_LIMIT,
-            heartbeat_timeout=timedelta(seconds=pace.lost_after),
-            retry_policy=_AGAIN if order.repeatable else _ONCE,
+            heartbeat_timeout=timedelta(seconds=settings.lost_after),
+            retry_policy=_RETRY if order.repeatable else _NO_RETRY,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
-        handle.add_done_callback(functools.partial(self._finished, run, order.key))
+        self._activities[order.key] = handle
+        handle.add_done_callback(functools.partial(self._activity_finished, run, order.key))
 
-    def _finished(self, run: Run, key: str, handle: "asyncio.Task[Any]") -> None:
+    def _activity_finished(self, run: Run, key: str, handle: "asyncio.Task[Any]") -> None:
         del self._activities[key]
         self._changed = True
-        lost = handle.cancelled() or handle.exception() is not None
+        if handle.cancelled() or handle.exception() is not None:
+            outcome = None
+        else:
+            outcome = handle.result().payload.data
         try:
-            run.finish(key, None if lost else handle.result().payload.data, workflow.time())
+            run.finish(key, outcome, workflow.time())
         except JournalError as error:
             self._failure = str(error)
 
-    def _set_alarm(self, deadline: float | None) -> None:
-        """Deadlines move at every step. An early wake-up is harmless, and costs less than a new timer."""
-        if deadline is None or (self._alarm and self._alarm[0] <= deadline):
-            return
-        if self._alarm:
-            self._alarm[1].cancel()
-        self._alarm = deadline, asyncio.create_task(self._ring(deadline))
+    def _wake_by(self, deadline: float | None) -> None:
+        """Make sure that `_serve` wakes at or before the deadline.
 
-    async def _ring(self, deadline: float) -> None:
+        Deadlines move at every step, and each new timer adds to the history. So a timer that is set for an
+        earlier time is kept: waking early is harmless.
+        """
+        if deadline is None:
+            return
+        if self._timer is not None:
+            if self._timer.deadline <= deadline:
+                return
+            self._timer.task.cancel()
+        self._timer = _Timer(deadline, asyncio.create_task(self._wake_at(deadline)))
+
+    async def _wake_at(self, deadline: float) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await workflow.sleep(max(deadline - workflow.time(), 0.001))
-            self._alarm, self._changed = None, True
+            self._timer = None
+            self._changed = True
 
     @workflow.update(name=POST)
     async def post(self, request: RawValue) -> RawValue:
+        """Pass a request to the run, and answer once the journal holds what came of it."""
         await workflow.wait_condition(lambda: bool(self._run or self._failure))
         if self._run and not self._failure:
-            self.admit(request)
-            ticket, self._changed = self._run.post(request.payload.data, workflow.time()), True
+            self.admit(request)  # Again, because the validator may have run before there was a `Run`.
+            ticket = self._run.post(request.payload.data, workflow.time())
+            self._changed = True
             await workflow.wait_condition(lambda: bool(ticket.answer or self._failure))
             if ticket.answer:
                 return wrap(self._session, ticket.answer)
@@ -138,6 +195,7 @@ class SessionWorkflow:
 
     @post.validator
     def admit(self, request: RawValue) -> None:
+        """Reject a request that the run cannot take, before it enters the history."""
         try:
             if self._run:
                 self._run.admit(request.payload.data)
@@ -146,4 +204,6 @@ class SessionWorkflow:
 
     @workflow.query(name=QUERY)
     def status(self, question: RawValue) -> RawValue:
-        return wrap(self._session, self._run.query(question.payload.data) if self._run else OPENING)
+        if self._run is None:
+            return wrap(self._session, OPENING)
+        return wrap(self._session, self._run.query(question.payload.data))

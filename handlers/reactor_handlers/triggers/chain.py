@@ -1,20 +1,20 @@
-"""Another agent's results."""
+"""`results`: a trigger that fires for each finished turn of another agent's session."""
 
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from reactor import BuildError, Result, Session
-from reactor_handlers.triggers.firing import Firing, Said, awaited, completed, fingerprint
+from reactor.calling import maybe_await
+from reactor_handlers.triggers.firing import Firing, MessageResult, fingerprint, with_defaults
 
 
-def _text_if_done(result: Result[Any]) -> Said:
+def _text_if_done(result: Result[Any]) -> MessageResult:
     return result.text if result.outcome == "done" else None
 
 
 async def results(
-    session: Session[Any], message: Callable[[Result[Any]], Said] = _text_if_done
+    session: Session[Any], message: Callable[[Result[Any]], MessageResult] = _text_if_done
 ) -> AsyncIterator[Firing]:
     """Fire for each turn that a session has finished, from its first, until it closes.
 
@@ -24,11 +24,14 @@ async def results(
             each turn that is `done`.
     """
     if not isinstance(session, Session):
-        raise BuildError(f"results are those of one open session, not of {type(session).__name__}")
-    numbers = itertools.count(1)
+        raise BuildError(f"results must be those of one open session, not of {type(session).__name__}")
+    turn_number = 0
     async with contextlib.aclosing(session.results()) as finished:
         async for result in finished:
-            # Two agents' sessions may have the same id, as when each is named after its user.
-            id = f"result:{session.id}:{next(numbers)}:{fingerprint(result.text)}"
-            if (said := await awaited(message(result))) is not None:
-                yield completed(said, id=id, source="agent")
+            turn_number += 1
+            # The text is part of the id because two agents' sessions may have the same id, as when each is
+            # named after its user.
+            id = f"result:{session.id}:{turn_number}:{fingerprint(result.text)}"
+            content = await maybe_await(message(result))
+            if content is not None:
+                yield with_defaults(content, id=id, source="agent")

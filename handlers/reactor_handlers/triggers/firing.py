@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import inspect
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from typing import Any, Literal, get_args
@@ -15,12 +14,12 @@ Overlap = Literal["queue", "skip", "steer", "interrupt", "notify"]
 
 @dataclasses.dataclass(frozen=True)
 class Firing:
-    """One message from a trigger. The fields that it leaves as None are filled in by its trigger.
+    """One message from a trigger. Its trigger, and then `deliver`, fill in the fields left as None.
 
     Attributes:
         text: What the model is told.
         id: A session takes each id once, so a redelivery starts no second turn.
-        source: Where it came from. The message is marked with it, and never passes for the user's.
+        source: Where it came from. The message is marked with it, so that it is never taken for the user's.
         session: Which session of a pool it is for.
         when_busy: If a turn is running, `queue` waits for a turn of its own, `skip` is dropped, `steer` joins
             that turn and `interrupt` ends it. `notify` joins a running turn, and never starts one.
@@ -40,29 +39,27 @@ class Firing:
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
-            raise BuildError(f"a firing's text is a string, not {type(self.text).__name__}")
+            raise BuildError(f"make sure that a firing's text is a string, not {type(self.text).__name__}")
         for name in ("id", "source", "session"):
-            if not isinstance(value := getattr(self, name), str | None):
-                raise BuildError(f"a firing's {name} is a string, not {type(value).__name__}")
+            value = getattr(self, name)
+            if not isinstance(value, str | None):
+                raise BuildError(f"a firing's {name} must be a string, got {type(value).__name__}")
         _check_overlap(self.when_busy)
 
 
-Said = Firing | str | None | Awaitable[Firing | str | None]
-"""What a function that words a trigger's message returns, sync or async. None means that nothing fires."""
+MessageResult = Firing | str | None | Awaitable[Firing | str | None]
+"""What a trigger's `message` function returns, sync or async. None means that nothing fires."""
 
 
-async def awaited(said: Said) -> Firing | str | None:
-    return await said if inspect.isawaitable(said) else said
-
-
-def completed(said: Firing | str, **defaults: Any) -> Firing:
-    """A firing, with the defaults in the fields that it leaves open."""
-    firing = said if isinstance(said, Firing) else Firing(said)
-    return dataclasses.replace(firing, **{k: v for k, v in defaults.items() if getattr(firing, k) is None})
+def with_defaults(message: Firing | str, **defaults: Any) -> Firing:
+    """The message as a `Firing`, with the defaults in those of its fields that are None."""
+    firing = message if isinstance(message, Firing) else Firing(message)
+    missing = {name: value for name, value in defaults.items() if getattr(firing, name) is None}
+    return dataclasses.replace(firing, **missing)
 
 
 def fingerprint(text: str) -> str:
-    """A part for an id, which tells apart two firings that would otherwise share one."""
+    """A short hash of the text, to tell apart two firings that would otherwise have the same id."""
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
 
 
@@ -73,7 +70,9 @@ async def deliver(
     session: str | None = None,
     when_busy: Overlap | None = None,
 ) -> None:
-    """Journal each of a trigger's messages in turn, until it ends. It does not wait for their turns.
+    """Send a trigger's messages to a session, one by one, until the trigger ends.
+
+    It waits for each message to be journalled, but not for the turn that the message starts.
 
     If one session of a pool cannot take its message, that is a `ReactorWarning`, and the trigger goes on.
 
@@ -85,18 +84,18 @@ async def deliver(
     """
     _check_overlap(when_busy)
     if not isinstance(to, Session | Sessions):
-        raise BuildError(f"deliver to an open session or pool, not to {type(to).__name__}")
+        raise BuildError(f"to must be an open session or pool, got {type(to).__name__}")
     if session is not None and isinstance(to, Session):
         raise BuildError("session= chooses among a pool's sessions, and this is a single session")
     if not isinstance(trigger, AsyncIterable):
-        raise BuildError(f"a trigger is an async iterable, not {type(trigger).__name__}")
+        raise BuildError(f"trigger must be an async iterable, not {type(trigger).__name__}")
     when_busy = when_busy or getattr(trigger, "when_busy", "queue")
     firings = aiter(trigger)
-    async with (
-        contextlib.aclosing(firings) if isinstance(firings, AsyncGenerator) else contextlib.nullcontext()
-    ):
-        async for said in firings:
-            firing = completed(said, source="trigger", session=session, when_busy=when_busy)
+    async with contextlib.AsyncExitStack() as stack:
+        if isinstance(firings, AsyncGenerator):
+            stack.push_async_callback(firings.aclose)
+        async for message in firings:
+            firing = with_defaults(message, source="trigger", session=session, when_busy=when_busy)
             if isinstance(to, Session):
                 await _send(firing, to)
             else:
@@ -108,24 +107,32 @@ async def _send_in_pool(firing: Firing, pool: Sessions[Any]) -> None:
         if firing.session is None:
             raise BuildError("to deliver to a pool, pass session=, or give each Firing a session")
         async with pool.open(firing.session) as session:
-            limit = pool.agent.limits.max_queued
-            would_wait = (
-                limit and len(session.queued) >= limit and firing.when_busy not in ("skip", "interrupt")
-            )
-            if would_wait and firing.on_failure:  # Waiting would hold up every other session's messages.
+            # Waiting would hold up every other session's messages, so a sender that can retry is refused.
+            if firing.on_failure and _would_wait(firing, session, pool.agent.limits.max_queued):
                 raise Busy(f"the queue of session {session.id!r} is full")
             await _send(firing, session)
     except Exception as error:
-        if isinstance(error, Closed) or (firing.session is None and not firing.on_failure):
+        # One session's failure does not stop the trigger. These two would recur for every firing.
+        if isinstance(error, Closed):
+            raise
+        if firing.session is None and not firing.on_failure:
             raise
         if firing.on_failure:
             firing.on_failure(error)
         warnings.warn(f"a {firing.source} message was not delivered: {error}", ReactorWarning, stacklevel=1)
 
 
+def _would_wait(firing: Firing, session: Session[Any], max_queued: int | None) -> bool:
+    """Whether sending this firing would have to wait for room in the session's queue."""
+    if not max_queued or firing.when_busy in ("skip", "interrupt"):
+        return False
+    return len(session.queued) >= max_queued
+
+
 async def _send(firing: Firing, session: Session[Any]) -> None:
     text = firing.text.encode("utf-8", "backslashreplace").decode()  # A file's name need not be UTF-8.
-    source, policy = firing.source or "trigger", firing.when_busy or "queue"
+    source = firing.source or "trigger"
+    policy = firing.when_busy or "queue"
     if policy == "notify":
         await session.notify(text, source=source, id=firing.id)
     elif policy == "skip":
@@ -136,7 +143,8 @@ async def _send(firing: Firing, session: Session[Any]) -> None:
 
 
 def _check_overlap(policy: str | None) -> None:
-    if policy is not None and policy not in (known := get_args(Overlap)):
+    known = get_args(Overlap)
+    if policy is not None and policy not in known:
         raise BuildError(
-            f"when_busy is one of {', '.join(known)}, not {policy!r}{did_you_mean(policy, known)}"
+            f"when_busy must be one of {', '.join(known)}, got {policy!r}{did_you_mean(policy, known)}"
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Literal
@@ -18,6 +17,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from reactor import BuildError, Busy, Closed, DataError, Image, JournalError, Reset, Session, Sessions, Update
+from reactor.calling import maybe_await
+from reactor.core.limits import is_amount
 from reactor_handlers.web import wire
 
 Action = Literal["read", "send", "interrupt", "approve"]
@@ -27,9 +28,12 @@ Authorize = Callable[[Request, str, Action], bool | Awaitable[bool]]
 Handler = Callable[[Any, Request, Any], Awaitable[Response]]
 """Takes the session, the request and its body. Only a message creates a session: the others may get None."""
 
-FROM_A_RESET = ""  # No update has this cursor.
-NOTHING_YET = Reset("IDLE", (), "", (), cursor=FROM_A_RESET)
-STALLED_READER = 60  # Seconds for which a client may take nothing, before its stream lets the session go.
+# No update has this cursor, so a stream that starts from it begins with a `Reset` of the whole conversation.
+NO_CURSOR = ""
+# What a client is shown of a session that does not exist yet.
+EMPTY_SESSION = Reset("IDLE", (), "", (), cursor=NO_CURSOR)
+# Seconds for which a client may stop reading, before its stream ends and releases the session.
+SEND_TIMEOUT = 60
 
 
 def session_app(
@@ -45,16 +49,20 @@ def session_app(
         max_queued: Messages that may wait in one session, past which a send is answered 429.
     """
     if not isinstance(sessions, Sessions):
-        raise BuildError(f"sessions is a pool from agent.sessions(...), not {type(sessions).__name__}")
+        got = type(sessions).__name__
+        raise BuildError(f"make sure that sessions is a pool from agent.sessions(...); got {got}")
     if not callable(authorize):
-        raise BuildError("authorize is a function of (request, session_id, action); there is no open default")
+        raise BuildError(
+            "authorize must be a function of (request, session_id, action), "
+            f"got {type(authorize).__name__}; there is no open default"
+        )
     for name, value in (("max_body", max_body), ("max_queued", max_queued)):
-        if type(value) is not int or value < 1:
-            raise BuildError(f"{name} is a whole number above 0, not {value!r}")
+        if not is_amount(value, fractional=False):
+            raise BuildError(f"{name} must be a whole number above 0, got {value!r}")
 
     def route(method: str, name: str, action: Action, handler: Handler, body: type | None = None) -> Route:
-        gate = _Gate(sessions, authorize, action, handler, body, max_body)
-        return Route(f"/{{session:path}}/{name}", gate, methods=[method], name=name)
+        endpoint = _Endpoint(sessions, authorize, action, handler, body, max_body)
+        return Route(f"/{{session:path}}/{name}", endpoint, methods=[method], name=name)
 
     # Past the agent's own limit, `send` would wait for room, and so hold the request.
     sender = _Sender(min(max_queued, sessions.agent.limits.max_queued or max_queued))
@@ -62,30 +70,32 @@ def session_app(
         route("POST", "messages", "send", sender, wire.Send),
         route("GET", "updates", "read", functools.partial(_updates, sessions)),
         route("POST", "interrupt", "interrupt", _interrupt, wire.Interrupt),
-        route("POST", "approvals", "approve", _answer, wire.Answer),
+        route("POST", "approvals", "approve", _answer_approval, wire.ApprovalAnswer),
         route("GET", "history", "read", _history),
     ]
-    errors = dict.fromkeys((HTTPException, Closed, JournalError), _refusal)
+    errors = dict.fromkeys((HTTPException, Closed, JournalError), _error_response)
     return Starlette(routes=routes, exception_handlers=errors)
 
 
-class _Gate(msgspec.Struct):
+class _Endpoint(msgspec.Struct):
     """One route, as an ASGI app, so that the session stays open until the response has been sent."""
 
     sessions: Sessions[Any]
     authorize: Authorize
     action: Action
     handler: Handler
-    body: type | None
+    body_type: type | None
     max_body: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         id = request.path_params["session"]
-        await self._admit(request, id, self.action)
-        body: Any = self.body and await wire.read_body(request, self.body, self.max_body)
+        await self._check_allowed(request, id, self.action)
+        body: Any = None
+        if self.body_type is not None:
+            body = await wire.read_body(request, self.body_type, self.max_body)
         if isinstance(body, wire.Send) and body.when_busy == "interrupt":
-            await self._admit(request, id, "interrupt")
+            await self._check_allowed(request, id, "interrupt")
         async with contextlib.AsyncExitStack() as stack:
             opening = self.sessions.open(id, when_missing="create" if self.action == "send" else "raise")
             try:
@@ -95,41 +105,56 @@ class _Gate(msgspec.Struct):
             except DataError as error:
                 raise HTTPException(400, str(error)) from None
             response = await self.handler(session, request, body)
-            if isinstance(events := getattr(response, "body_iterator", None), AsyncGenerator):
+            # Close a stream's generator before its session, even if the client disconnects.
+            events = getattr(response, "body_iterator", None)
+            if isinstance(events, AsyncGenerator):
                 stack.push_async_callback(events.aclose)
             with contextlib.suppress(SendTimeoutError):
                 await response(scope, receive, send)
 
-    async def _admit(self, request: Request, id: str, action: Action) -> None:
-        allowed = self.authorize(request, id, action)
-        if (await allowed if inspect.isawaitable(allowed) else allowed) is not True:
+    async def _check_allowed(self, request: Request, id: str, action: Action) -> None:
+        allowed = await maybe_await(self.authorize(request, id, action))
+        if allowed is not True:
             raise HTTPException(403, f"{action} is not allowed on this session")
 
 
 class _Sender:
-    """Accepts messages while the queue has room, counting those that are still being journalled."""
+    """The handler of `POST messages`. It accepts messages while the session's queue has room.
+
+    It owns a count, for each session, of the sends that are still being journalled. Those are not in the
+    queue yet, and without the count, concurrent requests could all take the last place.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._arriving: Counter[str] = Counter()
+        self._in_flight: Counter[str] = Counter()
 
     async def __call__(self, session: Session[Any], _: Request, body: wire.Send) -> Response:
-        refusal = HTTPException(429, f"the queue is full ({self._limit} messages)", {"Retry-After": "1"})
-        arriving = self._arriving[session.id]
-        makes_room = body.when_busy == "interrupt" and session.turn is not None
-        full = len(session.queued) + arriving - makes_room >= self._limit
-        if full and (body.id is None or arriving >= self._limit):
-            raise refusal
-        # `reject` adds nothing to the queue, and still answers a repeated id with its turn.
-        when_busy = "reject" if full else body.when_busy
+        queue_full = HTTPException(429, f"the queue is full ({self._limit} messages)", {"Retry-After": "1"})
+        in_flight = self._in_flight[session.id]
+        waiting = len(session.queued) + in_flight
+        if body.when_busy == "interrupt" and session.turn is not None:
+            waiting -= 1  # Ending the running turn frees a place.
+        is_full = waiting >= self._limit
+
+        when_busy = body.when_busy
+        if is_full:
+            if body.id is None or in_flight >= self._limit:
+                raise queue_full
+            # A message with an id may be a retry of one that was accepted. `reject` answers a retry with
+            # its turn, and adds nothing to the queue otherwise.
+            when_busy = "reject"
+
         images = [Image(each.data, each.media_type) for each in body.images]
-        self._arriving[session.id] += 1
+        self._in_flight[session.id] += 1
         try:
             turn = await session.send(body.text, when_busy=when_busy, id=body.id, images=images)
         except Busy as error:
-            raise (refusal if full else HTTPException(409, str(error))) from None
+            if is_full:
+                raise queue_full from None
+            raise HTTPException(409, str(error)) from None
         finally:
-            self._arriving -= Counter([session.id])
+            self._in_flight -= Counter([session.id])  # Unlike `-= 1`, this drops a count of 0.
         return wire.json_response({"turn": turn.id}, 202)
 
 
@@ -139,13 +164,17 @@ async def _updates(
     if request.method == "HEAD":  # It has no body to stream, and would never end.
         return Response(media_type="text/event-stream")
     # A browser reconnects to the same URL, so its header is newer than the query.
-    after = request.headers.get("last-event-id") or request.query_params.get("after", FROM_A_RESET)
-    updates = session.updates(after) if session else _once_created(sessions, request.path_params["session"])
-    return EventSourceResponse(_events(updates), send_timeout=STALLED_READER)
+    after = request.headers.get("last-event-id") or request.query_params.get("after", NO_CURSOR)
+    if session is None:
+        updates = _updates_once_created(sessions, request.path_params["session"])
+    else:
+        updates = session.updates(after)
+    return EventSourceResponse(_server_sent_events(updates), send_timeout=SEND_TIMEOUT)
 
 
-async def _once_created(sessions: Sessions[Any], id: str) -> AsyncGenerator[Update, None]:
-    yield NOTHING_YET
+async def _updates_once_created(sessions: Sessions[Any], id: str) -> AsyncGenerator[Update, None]:
+    """The updates of a session that does not exist yet: an empty one, then its own once it is created."""
+    yield EMPTY_SESSION
     async with (
         sessions.open(id, when_missing="wait") as session,
         contextlib.aclosing(session.updates()) as updates,
@@ -154,7 +183,7 @@ async def _once_created(sessions: Sessions[Any], id: str) -> AsyncGenerator[Upda
             yield update
 
 
-async def _events(updates: AsyncGenerator[Update, None]) -> AsyncGenerator[ServerSentEvent, None]:
+async def _server_sent_events(updates: AsyncGenerator[Update, None]) -> AsyncGenerator[ServerSentEvent, None]:
     yield ServerSentEvent(retry=1000)
     with contextlib.suppress(Closed, JournalError):  # The client reconnects, which reopens the session.
         async with contextlib.aclosing(updates):
@@ -169,14 +198,16 @@ async def _interrupt(session: Session[Any] | None, _: Request, body: wire.Interr
     return wire.json_response({}, 202)
 
 
-async def _answer(session: Session[Any] | None, _: Request, body: wire.Answer) -> Response:
+async def _answer_approval(session: Session[Any] | None, _: Request, body: wire.ApprovalAnswer) -> Response:
     if session is None:
         raise HTTPException(404, f"no approval {body.id!r} is waiting")
     try:
         if body.approve:
             await session.approve(body.id)
+        elif body.reason:
+            await session.deny(body.id, body.reason)
         else:
-            await (session.deny(body.id, body.reason) if body.reason else session.deny(body.id))
+            await session.deny(body.id)
     except LookupError as error:
         raise HTTPException(404, str(error)) from None
     return wire.json_response({})
@@ -184,13 +215,13 @@ async def _answer(session: Session[Any] | None, _: Request, body: wire.Answer) -
 
 async def _history(session: Session[Any] | None, _: Request, __: None) -> Response:
     if session is None:
-        return wire.json_response(NOTHING_YET)
-    async with contextlib.aclosing(session.updates(FROM_A_RESET)) as updates:
+        return wire.json_response(EMPTY_SESSION)
+    async with contextlib.aclosing(session.updates(NO_CURSOR)) as updates:
         return wire.json_response(wire.for_clients(await anext(updates)))
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return wire.json_response({"error": error.detail}, error.status_code, error.headers)
-    # The cause may name a path or a database, which is not the client's to see.
+    # The cause may name a path or a database, which the client must not see.
     return wire.json_response({"error": "the session is not available"}, 503, {"Retry-After": "1"})

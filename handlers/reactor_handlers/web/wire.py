@@ -1,4 +1,4 @@
-"""What crosses the wire: the bodies of requests, read within a limit, and the JSON that goes back."""
+"""The HTTP API's JSON: request bodies, which are read within a size limit, and responses."""
 
 import codecs
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,18 +15,20 @@ from reactor import Message, MessageAdded, Reply, Reset, Update
 T = TypeVar("T")
 
 
-class Picture(Struct, forbid_unknown_fields=True):
-    """An image by its bytes alone: a URL would let a client choose what the provider fetches."""
+class InlineImage(Struct, forbid_unknown_fields=True):
+    """An image, as base64. A URL would let a client choose what the provider fetches."""
 
     data: Annotated[bytes, Meta(min_length=1)]
     media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"] = "image/png"
 
 
 class Send(Struct, forbid_unknown_fields=True):
+    """The body of `POST messages`."""
+
     text: str
     when_busy: Literal["queue", "steer", "interrupt", "reject"] = "queue"
     id: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
-    images: tuple[Picture, ...] = ()
+    images: tuple[InlineImage, ...] = ()
 
     def __post_init__(self) -> None:
         if not (self.text.strip() or self.images):
@@ -34,19 +36,25 @@ class Send(Struct, forbid_unknown_fields=True):
 
 
 class Interrupt(Struct, forbid_unknown_fields=True):
+    """The body of `POST interrupt`."""
+
     reason: str = "interrupted"
     delivered: Annotated[int, Meta(ge=0, lt=2**53)] | None = None
 
 
-class Answer(Struct, forbid_unknown_fields=True):
+class ApprovalAnswer(Struct, forbid_unknown_fields=True):
+    """The body of `POST approvals`."""
+
     id: str
     approve: bool
     reason: str | None = None
 
 
 async def read_body(request: Request, kind: type[T], limit: int) -> T:
-    # Another site's page cannot send this type without the host's CORS consent, so cookies are safe to use.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    """Decode a request's JSON body of up to `limit` bytes as `kind`, or raise an `HTTPException`."""
+    # This is the defence against CSRF: another site's page cannot send this type without CORS consent.
+    media_type = request.headers.get("content-type", "").partition(";")[0]
+    if media_type.strip().lower() != "application/json":
         raise HTTPException(415, "send the body as Content-Type: application/json")
     too_large = HTTPException(413, f"the body is larger than {limit} bytes")
     declared = request.headers.get("content-length", "")
@@ -66,6 +74,7 @@ async def read_body(request: Request, kind: type[T], limit: int) -> T:
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+    """A JSON response that no cache may keep."""
     headers = {"Cache-Control": "no-store", **(headers or {})}
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
@@ -80,4 +89,6 @@ def for_clients(update: Update) -> Update:
 
 
 def _without_blocks(message: Message) -> Message:
-    return replace(message, blocks=()) if isinstance(message, Reply) and message.blocks else message
+    if isinstance(message, Reply) and message.blocks:
+        return replace(message, blocks=())
+    return message

@@ -1,4 +1,8 @@
-"""The schedule: a cron line in a time zone, or an interval."""
+"""`schedule`: a trigger that fires by a cron line in a time zone, or at an interval.
+
+A *tick* is a time at which the schedule is due, in seconds since the epoch. `_Interval` and `_Cron` answer
+the same two questions: `latest(now)` is the last tick at or before a time, and `after(tick)` is the next one.
+"""
 
 import dataclasses
 import math
@@ -9,14 +13,18 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import anyio
 
 from reactor import BuildError, wall_clock
+from reactor.calling import maybe_await
 from reactor_handlers.extras import needs_extra
-from reactor_handlers.triggers.firing import Firing, Said, awaited, completed, fingerprint
+from reactor_handlers.triggers.firing import Firing, MessageResult, fingerprint, with_defaults
 
-LONGEST_SLEEP = 60  # A sleep does not count the time for which the machine itself sleeps.
+# A sleep does not count time for which the computer is suspended, so check the wall clock this often.
+LONGEST_SLEEP = 60
+# A tick this many seconds away counts as reached. Rounding could otherwise cause endless tiny sleeps.
+TOLERANCE = 1e-4
 
 
 def schedule(
-    message: str | Callable[[datetime], Said],
+    message: str | Callable[[datetime], MessageResult],
     *,
     cron: str | None = None,
     every: float | None = None,
@@ -35,33 +43,38 @@ def schedule(
     if (cron is None) == (every is None):
         raise BuildError("a schedule needs either cron= or every=")
     if not (isinstance(message, str) or callable(message)):
-        raise BuildError(f"message is text or a function of the time, not {type(message).__name__}")
+        raise BuildError(f"message must be text or a function of the time, got {type(message).__name__}")
     if not (isinstance(catch_up, int | float) and catch_up >= 0):
-        raise BuildError(f"catch_up is a number of seconds, 0 or more, not {catch_up!r}")
+        raise BuildError(f"catch_up must be a number of seconds, 0 or more, got {catch_up!r}")
     zone = _zone(tz)
     ticks = _Interval(every) if cron is None else _Cron(cron, zone)
     return _Schedule(message, ticks, zone, catch_up)
 
 
 class _Interval:
+    """Ticks at every multiple of an interval since the epoch."""
+
     def __init__(self, seconds: object) -> None:
         if not (isinstance(seconds, int | float) and 0.001 <= seconds < math.inf):
-            raise BuildError(f"every is a number of seconds, 0.001 or more, not {seconds!r}")
-        self._step = round(seconds * 1000)  # Whole milliseconds, so that a tick is always the same number.
+            raise BuildError(f"every is in seconds and must be a number, 0.001 or more, got {seconds!r}")
+        self._step_ms = round(seconds * 1000)  # Whole milliseconds, so that a tick is always the same number.
 
     def latest(self, now: float) -> float:
-        return round(now * 1000) // self._step * self._step / 1000
+        return round(now * 1000) // self._step_ms * self._step_ms / 1000
 
     def after(self, tick: float) -> float:
-        return (round(tick * 1000) // self._step + 1) * self._step / 1000
+        return (round(tick * 1000) // self._step_ms + 1) * self._step_ms / 1000
 
 
 class _Cron:
+    """Ticks at the times that a cron line names, in a time zone."""
+
     def __init__(self, line: str, zone: tzinfo) -> None:
         with needs_extra("triggers"):
             from cronsim import CronSimError
 
-        self._line, self._zone = line, zone
+        self._line = line
+        self._zone = zone
         try:
             next(self._ticks(wall_clock.now()))
         except (CronSimError, StopIteration, AttributeError) as error:
@@ -72,7 +85,7 @@ class _Cron:
         return next((tick for tick in ticks if tick <= now), -math.inf)
 
     def after(self, tick: float) -> float:
-        # Within an hour that the clocks repeat, the next time on the wall can be one that has passed.
+        # When daylight saving time ends, an hour repeats, and the next local time can be in the past.
         return next((later for later in self._ticks(tick) if later > tick), math.inf)
 
     def _ticks(self, start: float, reverse: bool = False) -> Iterator[float]:
@@ -84,7 +97,9 @@ class _Cron:
 
 @dataclasses.dataclass(frozen=True)
 class _Schedule:
-    message: str | Callable[[datetime], Said]
+    """The trigger. It is a class, not a generator, so that `deliver` can read its default `when_busy`."""
+
+    message: str | Callable[[datetime], MessageResult]
     ticks: _Interval | _Cron
     zone: tzinfo
     catch_up: float
@@ -96,17 +111,30 @@ class _Schedule:
         if now - tick >= self.catch_up:
             tick = self.ticks.after(now)
         while True:
-            while (wait := tick - wall_clock.now()) > 1e-4:
-                await anyio.sleep(min(wait, LONGEST_SLEEP))
-            tick = max(tick, self.ticks.latest(wall_clock.now()))
-            message = self.message
-            said = message if isinstance(message, str) else message(datetime.fromtimestamp(tick, self.zone))
-            if (said := await awaited(said)) is not None:
-                firing = completed(said, source="schedule")
+            await _sleep_until(tick)
+            tick = max(tick, self.ticks.latest(wall_clock.now()))  # Skip any that were missed meanwhile.
+            content = await self._message_at(tick)
+            if content is not None:
+                firing = with_defaults(content, source="schedule")
                 # The text tells apart two schedules that tick together.
-                yield completed(firing, id=f"schedule:{tick:.3f}:{fingerprint(firing.text)}")
+                yield with_defaults(firing, id=f"schedule:{tick:.3f}:{fingerprint(firing.text)}")
             await anyio.lowlevel.checkpoint()
             tick = self.ticks.after(tick)
+
+    async def _message_at(self, tick: float) -> Firing | str | None:
+        if isinstance(self.message, str):
+            return self.message
+        time = datetime.fromtimestamp(tick, self.zone)
+        content: Firing | str | None = await maybe_await(self.message(time))
+        return content
+
+
+async def _sleep_until(tick: float) -> None:
+    while True:
+        remaining = tick - wall_clock.now()
+        if remaining <= TOLERANCE:
+            return
+        await anyio.sleep(min(remaining, LONGEST_SLEEP))
 
 
 def _zone(tz: str | tzinfo) -> tzinfo:
@@ -115,4 +143,4 @@ def _zone(tz: str | tzinfo) -> tzinfo:
     try:
         return UTC if tz == "UTC" else ZoneInfo(tz)
     except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
-        raise BuildError(f"tz={tz!r} is not a known time zone, such as 'Europe/Oslo'") from None
+        raise BuildError(f"tz must be a known time zone, such as 'Europe/Oslo', got {tz!r}") from None
