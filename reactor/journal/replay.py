@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 import msgspec
 
@@ -13,11 +13,21 @@ from reactor.journal.records import VERSION, Header, Record
 from reactor.machine.table import Machine
 from reactor.machine.types import C, Event
 
+# Why a line was refused: it is not a header that this release reads, it is not a record, its `seq` is not
+# the next one, or the table does not give it.
+Fault = Literal["header", "damaged", "sequence", "table"]
+
 _read_record = msgspec.json.Decoder(Record).decode
 
 
 class Reader:
-    """A journal's header and records, checked for form and numbering but not against a table."""
+    """A journal's header and records, checked for form and numbering but not against a table.
+
+    Attributes:
+        name: What errors call the journal.
+        line: The number of the line last read, from 1.
+        header: The first record.
+    """
 
     def __init__(self, lines: Iterable[bytes], name: str) -> None:
         self.name = name
@@ -39,27 +49,40 @@ class Reader:
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
                 if not line.strip():
                     continue
-                raise self.error(f"damaged record: {error}") from None
-            if record.seq != (seq := next(expected)):
-                raise self.error(f"expected record {seq}, found record {record.seq}")
+                raise self.error(f"damaged record: {error}", "damaged") from None
+            seq = next(expected)
+            if record.seq != seq:
+                raise self.error(f"expected record {seq}, found record {record.seq}", "sequence")
             yield record
 
-    def error(self, cause: str) -> JournalError:
-        return JournalError(f"{self.name}, line {self.line}: {cause}")
+    def error(self, cause: str, fault: Fault = "table") -> JournalError:
+        """An error at the line last read.
+
+        It also carries `cause` and `fault` as attributes, which are not public. The log replayer
+        (`reactor_handlers.logs.readers.journal`) reads them, to give its own line number and to decide
+        whether it can carry on.
+        """
+        error = JournalError(f"{self.name}, line {self.line}: {cause}")
+        vars(error).update(cause=cause, fault=fault)
+        return error
 
     def _read_header(self, line: bytes) -> Header:
         try:
             version = decode(decode(line, dict[str, msgspec.Raw])["reactor"], int)
             if version > VERSION:
-                raise self.error(f"format version {version} is newer than this release reads; upgrade it")
+                cause = f"format version {version} is newer than this release reads; upgrade it"
+                raise self.error(cause, "header")
             header: Header = decode(line, Header)
         except (KeyError, DataError):
-            raise self.error("this is not the first record of a Reactor journal") from None
+            raise self.error("this is not the first record of a Reactor journal", "header") from None
         return header
 
 
 class Replay(Generic[C]):
-    """Steps a table through a journal. Any record that it no longer gives is a `JournalError`."""
+    """Steps a table through a journal. Iterating gives each `(record, step)` after the `first` step.
+
+    A record that the table declines, or that leads to another state than it did, raises `JournalError`.
+    """
 
     def __init__(self, reader: Reader, machine: Machine[C], context_type: Any = None) -> None:
         self._reader, self._machine = reader, machine
@@ -70,7 +93,7 @@ class Replay(Generic[C]):
             self.first = begin(machine, context, header.time)
             self._expect(self.first.snapshot.state, header.state)
         except Exception as error:
-            raise self._refusal(error) from error
+            raise self._table_error(error) from error
 
     def __iter__(self) -> Iterator[tuple[Record, Step[C]]]:
         snapshot = self.first.snapshot
@@ -78,7 +101,7 @@ class Replay(Generic[C]):
             try:
                 taken = self._step(snapshot, record)
             except Exception as error:
-                raise self._refusal(error) from error
+                raise self._table_error(error) from error
             snapshot = taken.snapshot
             yield record, taken
 
@@ -95,7 +118,8 @@ class Replay(Generic[C]):
             if record.kind == "aborted":
                 return halt(snapshot, event, record.time)
             return skip(snapshot, event, record.time, record.kind)
-        event, due = self._event(record), snapshot.plan.due
+        event = self._event(record)
+        due = snapshot.plan.due
         if due and due.name == event.name and event.data is None:
             # A due event's record leaves out data that an earlier record holds. The plan still has it.
             event = due
@@ -114,8 +138,9 @@ class Replay(Generic[C]):
         if state != recorded:
             raise DataError(f"the table leads to {state}, but the record to {recorded}")
 
-    def _refusal(self, error: Exception) -> JournalError:
-        cause, header = describe(error), self._reader.header
+    def _table_error(self, error: Exception) -> JournalError:
+        cause = describe(error)
+        header = self._reader.header
         if header.fingerprint != self._machine.fingerprint:
             cause += f"; the table differs from the one that wrote this journal ({header.machine!r})"
         return self._reader.error(cause)

@@ -7,13 +7,15 @@ import warnings
 
 import click
 
-from reactor import ReactorError, ReactorWarning, did_you_mean
+from reactor import BuildError, ReactorError, ReactorWarning, did_you_mean
 from reactor_handlers.cli.terminal import one_line
 
 COMMANDS = ("demo", "chat", "replay", "repair", "simulate", "check", "diagram")
 
 
 class _Commands(click.Group):
+    """Loads subcommands lazily. Their errors and warnings are printed a line each, with no traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -27,19 +29,21 @@ class _Commands(click.Group):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("always", ReactorWarning)
-                warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+                warnings.showwarning = lambda message, *_, **__: _print_error(f"warning: {message}")
                 return super().invoke(ctx)
         except BrokenPipeError:
-            raise
+            raise  # click ends quietly on this, as `reactor ... | head` should.
         except OSError as error:
-            _say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            _print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        except BuildError as error:
+            for mistake in error.mistakes:
+                _print_error(mistake)
         except ReactorError as error:
-            for line in getattr(error, "mistakes", [str(error)]):
-                _say(line)
+            _print_error(str(error))
         ctx.exit(2)
 
 
-def _say(line: str) -> None:
+def _print_error(line: str) -> None:
     click.echo(f"reactor: {one_line(line)}", err=True)
 
 
@@ -47,6 +51,7 @@ def _say(line: str) -> None:
 @click.version_option(package_name="agent-reactor")
 def main() -> None:
     """Run, simulate, check and replay LLM agents."""
+    # A log may hold characters that the terminal's encoding lacks.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

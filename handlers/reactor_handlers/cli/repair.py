@@ -19,7 +19,7 @@ from reactor_handlers.cli.terminal import one_line
 @click.option(
     "--format",
     type=click.Choice(["openai-chat", "openai-responses", "anthropic", "claude-code", "codex"]),
-    help="The format, if the content would tell another.",
+    help="The format. By default it is detected.",
 )
 def command(file: str, output: str, as_json: bool, format: Any) -> None:
     """Repair a transcript that its provider refuses.
@@ -44,9 +44,18 @@ def command(file: str, output: str, as_json: bool, format: Any) -> None:
         lines = [json.dumps({"changes": msgspec.to_builtins(changes)}, indent=2)]
     else:
         lines = [one_line(f"session {each.session}, {each.where}: {each.message}") for each in changes]
-        count = {0: "no changes", 1: "1 change"}.get(len(changes), f"{len(changes):,} changes")
-        lines.append(one_line(f"Wrote {'standard output' if output == '-' else output}, with {count}."))
+        destination = "standard output" if output == "-" else output
+        lines.append(one_line(f"Wrote {destination}, with {_count_of_changes(len(changes))}."))
+    # When the transcript goes to standard output, nothing else may.
     click.echo("\n".join(lines), err=output == "-")
+
+
+def _count_of_changes(count: int) -> str:
+    if count == 0:
+        return "no changes"
+    if count == 1:
+        return "1 change"
+    return f"{count:,} changes"
 
 
 def _is_open_as(path: str, file: Any) -> bool:

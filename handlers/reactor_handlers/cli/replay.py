@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from reactor_handlers.logs import Report
     from reactor_handlers.logs.replaying import Log
 
-LONGEST_TIMELINE = 2000
-_WORTH_A_BAR = 8 * 2**20
+LONGEST_TIMELINE = 2000  # The most steps that are listed without --timeline.
+_PROGRESS_BAR_BYTES = 8 * 2**20  # Less than this is read too quickly to need a bar.
 
 
 @click.command("replay")
@@ -40,7 +40,7 @@ _WORTH_A_BAR = 8 * 2**20
 )
 @click.option("--machine", metavar="SPEC", help="The table, as MODULE:NAME or a machine file.")
 @click.option("--callbacks", metavar="MODULE", help="Where a machine file's functions are.")
-@click.option("--format", metavar="NAME", help="The format, if the content would tell another.")
+@click.option("--format", metavar="NAME", help="The format. By default it is detected.")
 @click.option("--event-field", metavar="FIELD", help="Read any JSON log: the field with the event's name.")
 @click.option("--session-field", metavar="FIELD", help="With --event-field: the field with the session's id.")
 @click.option("--time-field", metavar="FIELD", help="With --event-field: the field with the time.")
@@ -63,32 +63,47 @@ def command(
     from reactor_handlers.logs import replay, what_if
 
     options = _options(**given)
-    until = options["until"] is not None
-    if agent and until:
+    has_until = options["until"] is not None
+    if agent and has_until:
         raise click.UsageError("--agent plays whole sessions, so it cannot go with --until")
     with _rereadable(files) as logs:
-        steps = bool(html or until or (timeline and not as_json))
+        steps = bool(html or has_until or (timeline and not as_json))
         with _progress_bar(logs()) as progress:
             report = replay(*logs(), steps=steps, progress=progress, **options)
         if timeline is None:
             timeline = len(report.sessions) == 1 and report.sessions[0].events <= LONGEST_TIMELINE
         if timeline and not (steps or as_json):
+            # Steps take memory, so they are kept only now that the log is known to be short.
             report = replay(*logs(), steps=True, **options)
-        with contextlib.redirect_stdout(sys.stderr):  # What the user's hooks print is no part of the report.
-            differences = what_if(_find_agent(agent), *logs(), session=options["session"]) if agent else None
-    if html and any(is_same_file(html, file) for file in {*files, *(each.file for each in report.sessions)}):
-        raise click.UsageError("--html would overwrite a log; name another file")
+        differences = None
+        if agent:
+            # What the user's hooks print is no part of the report.
+            with contextlib.redirect_stdout(sys.stderr):
+                differences = what_if(_find_agent(agent), *logs(), session=options["session"])
     if html:
-        from reactor_handlers.viewer import render
-
-        Path(html).write_text(render(report), encoding="utf-8")
-    for line in (*(f"warning: {warning}" for warning in report.warnings), *report.errors):
+        _write_html(html, report, files)
+    warnings = [f"warning: {warning}" for warning in report.warnings]
+    for line in [*warnings, *report.errors]:
         click.echo(f"reactor: {one_line(line)}", err=True)
     if as_json:
-        click.echo(json.dumps(_as_json(report, until, differences), indent=2))
+        click.echo(json.dumps(_as_json(report, has_until, differences), indent=2))
     else:
-        replay_text.show(report, timeline=timeline, conversation=until, differences=differences)
-    sys.exit(2 if report.errors else 0 if report.valid and not differences else 1)
+        replay_text.show(report, timeline=timeline, conversation=has_until, differences=differences)
+    if report.errors:
+        sys.exit(2)
+    if differences or not report.valid:
+        sys.exit(1)
+    sys.exit(0)
+
+
+def _write_html(path: str, report: "Report", files: tuple[str, ...]) -> None:
+    from reactor_handlers.viewer import render
+
+    # The report also names the files that were found in folders.
+    inputs = {*files, *(session.file for session in report.sessions)}
+    if any(is_same_file(path, file) for file in inputs):
+        raise click.UsageError("--html would overwrite a log; name another file")
+    Path(path).write_text(render(report), encoding="utf-8")
 
 
 def _options(
@@ -97,8 +112,9 @@ def _options(
     event_field: str | None,
     session_field: str | None,
     time_field: str | None,
-    **plain: Any,
+    **options: Any,
 ) -> dict[str, Any]:
+    """The keyword arguments of `replay`, from the flags. Those in `options` need no conversion."""
     from reactor_handlers.logs import Fields
 
     if not event_field and (session_field or time_field):
@@ -106,34 +122,53 @@ def _options(
     if machine:
         from reactor_handlers.machines import find_machine
 
-        plain["machine"] = find_machine(machine, callbacks)
-    return {**plain, "fields": Fields(event_field, session_field, time_field) if event_field else None}
+        options["machine"] = find_machine(machine, callbacks)
+    if event_field:
+        options["fields"] = Fields(event_field, session_field, time_field)
+    return options
 
 
 def _find_agent(spec: str) -> Agent[Any]:
     from reactor_handlers.machines import find_object
 
-    if not isinstance(found := find_object(spec), Agent):
-        raise BuildError(f"{spec} is {type(found).__name__}, not an Agent")
+    found = find_object(spec)
+    if not isinstance(found, Agent):
+        raise BuildError(f"{spec} must be an Agent, got {type(found).__name__}")
     return found
 
 
 @contextlib.contextmanager
 def _rereadable(files: tuple[str, ...]) -> Iterator[Callable[[], list["Log"]]]:
-    """Gives the logs afresh at each call. What comes through a pipe is first put in a temporary file."""
+    """Give a function that returns the logs, ready to be read from the start, each time it is called.
+
+    A pipe can be read only once, so its content is first copied to a temporary file.
+    """
     with contextlib.ExitStack() as stack:
         logs: list[Any] = list(files)
         for index, name in enumerate(files):
-            if name == "-" or (os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)):
+            if _is_pipe(name):
                 spool = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(stack.enter_context(click.open_file(name, "rb")), spool)
-                logs[index] = _Piped(spool, "<stdin>" if name == "-" else name)
-        yield lambda: [log.rewound() if isinstance(log, _Piped) else log for log in logs]
+                logs[index] = _SpooledPipe(spool, "<stdin>" if name == "-" else name)
+        yield lambda: [log.rewound() if isinstance(log, _SpooledPipe) else log for log in logs]
 
 
-class _Piped:
-    def __init__(self, spool: Any, name: str) -> None:
-        self.name, self.size, self.read, self._spool = name, spool.tell(), spool.read, spool
+def _is_pipe(name: str) -> bool:
+    if name == "-":
+        return True
+    return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
+
+
+class _SpooledPipe:
+    """A temporary file that has just been filled from a pipe, read under the pipe's name."""
+
+    def __init__(self, spool: IO[bytes], name: str) -> None:
+        self.name = name
+        self.size = spool.tell()
+        self._spool = spool
+
+    def read(self, size: int = -1) -> bytes:
+        return self._spool.read(size)
 
     def rewound(self) -> Any:
         self._spool.seek(0)
@@ -146,7 +181,7 @@ def _progress_bar(logs: list["Log"]) -> Iterator[Callable[[int], object] | None]
 
     terminal = console(stderr=True)
     total = sum(_size(log) for log, _ in files_in(logs)) if terminal.is_terminal else 0
-    if total < _WORTH_A_BAR:
+    if total < _PROGRESS_BAR_BYTES:
         yield None
         return
     from rich import progress
@@ -158,7 +193,9 @@ def _progress_bar(logs: list["Log"]) -> Iterator[Callable[[int], object] | None]
 
 
 def _size(log: Any) -> int:
-    return log.size if isinstance(log, _Piped) else os.path.getsize(log) if os.path.isfile(log) else 0
+    if isinstance(log, _SpooledPipe):
+        return log.size
+    return os.path.getsize(log) if os.path.isfile(log) else 0
 
 
 def _as_json(report: "Report", with_messages: bool, differences: list[Any] | None) -> dict[str, Any]:
@@ -170,13 +207,20 @@ def _as_json(report: "Report", with_messages: bool, differences: list[Any] | Non
         fields = {
             name: value for name, value in msgspec.structs.asdict(session).items() if name not in left_out
         }
+        # As a dict, so that counts of zero are not left out.
         fields["usage"] = msgspec.structs.asdict(session.usage)
         if with_messages:
             fields["messages"] = [*session.messages, *session.early_results]
         sessions.append(fields)
-    whole = {"format": report.format, "valid": report.valid, "sessions": sessions}
-    whole |= {"skipped": dict(report.skipped), "warnings": report.warnings, "errors": report.errors}
-    plain: dict[str, Any] = msgspec.to_builtins(
-        whole if differences is None else {**whole, "differences": differences}
-    )
+    document = {
+        "format": report.format,
+        "valid": report.valid,
+        "sessions": sessions,
+        "skipped": dict(report.skipped),
+        "warnings": report.warnings,
+        "errors": report.errors,
+    }
+    if differences is not None:
+        document["differences"] = differences
+    plain: dict[str, Any] = msgspec.to_builtins(document)
     return plain

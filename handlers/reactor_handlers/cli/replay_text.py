@@ -1,23 +1,37 @@
 """A replay's report on a terminal: a timeline and findings for one session, a summary for many."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from reactor import Message, Reply, ToolCall, ToolResult, UserMessage
+from reactor import EventDeclined, Message, Reply, ToolCall, ToolResult, UserMessage
 from reactor_handlers.cli.terminal import console, one_line, printable
 from reactor_handlers.logs import Difference, Problem, Report, SessionReport, Step
+from reactor_handlers.logs.report import ToolTotals
 
+# A row of a printed table: its rich style, and its cells.
 Row = tuple[str, Sequence[str]]
 
-_LISTED_SESSIONS, _LISTED_FINDINGS, _LISTED_TOOLS = 20, 20, 10
+_LISTED_SESSIONS = 20
+_LISTED_FINDINGS = 20
+_LISTED_TOOLS = 10
+_TIMELINE_COLUMNS_WIDTH = 66  # About what the columns before the last one take.
 _KIND_STYLES = {"problem": "bold red", "stale": "dim", "ignored": "dim"}
 
 
 def show(report: Report, *, timeline: bool, conversation: bool, differences: list[Difference] | None) -> None:
-    out, lines = console(), list[Text]()
+    """Print a report.
+
+    Args:
+        report: What to print.
+        timeline: List each session's steps.
+        conversation: Show each session's messages.
+        differences: What `--agent` found, or None if it was not given.
+    """
+    out = console()
+    lines: list[Text] = []
     if len(report.sessions) == 1 or timeline or conversation:
         for session in report.sessions:
             lines += _session(session, timeline, conversation, max(out.width, 100))
@@ -26,7 +40,7 @@ def show(report: Report, *, timeline: bool, conversation: bool, differences: lis
     if report.skipped:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in report.skipped.most_common())
         lines.append(_line(f"Skipped: {kinds}", "dim"))
-    lines.append(_verdict(report))
+    lines.append(_conclusion(report))
     if differences is not None:
         lines += _differences(differences)
     if out.is_terminal:
@@ -48,11 +62,17 @@ def _seconds(seconds: float) -> str:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 120:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def _heading(text: str) -> list[Text]:
+    return [_line(), _line(text, "bold")]
 
 
 def _table(rows: Sequence[Row], right: tuple[int, ...] = ()) -> Iterator[Text]:
-    """Rows, each with its style, in aligned columns. An empty column takes no room."""
+    """Rows in aligned columns, flush right if their index is in `right`. An empty column takes no room."""
     widths = [max(map(len, column)) for column in zip(*(cells for _, cells in rows), strict=True)]
     for style, cells in rows:
         padded = (
@@ -70,15 +90,16 @@ def _session(session: SessionReport, timeline: bool, conversation: bool, width: 
         yield from _timeline(session.steps, width)
     elif session.events > 0 and not timeline:
         yield _line(f"  {_count(session.events, 'step')}; --timeline lists them", "dim")
-    if conversation and (messages := [*session.messages, *session.early_results]):
-        yield from (_line(), _line("Conversation", "bold"))
+    messages = [*session.messages, *session.early_results] if conversation else []
+    if messages:
+        yield from _heading("Conversation")
         for message in messages:
             yield from _message(message)
     if session.problems:
-        yield from (_line(), _line("Problems", "bold"))
+        yield from _heading("Problems")
         yield from (_line(f"  {_problem(problem)}", "red") for problem in session.problems)
     if session.findings:
-        yield from (_line(), _line(f"Findings: {_kinds(session.finding_counts)}", "bold"))
+        yield from _heading(f"Findings: {_kinds(session.finding_counts)}")
         for finding in session.findings[:_LISTED_FINDINGS]:
             yield _line(f"  {finding.where}: {one_line(finding.message, 200)}", "yellow")
     yield _line()
@@ -90,20 +111,21 @@ def _timeline(steps: list[Step], width: int) -> Iterator[Text]:
     rows: list[Row] = [("dim", ("#", "time" if began else "", "state", "event", "next", ""))]
     for step in steps:
         time = "" if step.time is None else f"{step.time - began:.2f}"
-        target = (
-            step.target
-            if step.kind == "transition"
-            else "INVALID"
-            if step.kind == "problem"
-            else f"({step.kind})"
-        )
+        if step.kind == "transition":
+            target = step.target
+        elif step.kind == "problem":
+            target = "INVALID"
+        else:
+            target = f"({step.kind})"
         names = (one_line(name, 30) for name in (step.source, step.event, target))
-        detail = one_line(_detail(step)[: 4 * width], width - 66)
+        # A result may be megabytes long, so it is cut roughly before it is cleaned.
+        detail = one_line(_detail(step)[: 4 * width], width - _TIMELINE_COLUMNS_WIDTH)
         rows.append((_KIND_STYLES.get(step.kind, ""), (str(step.number), time, *names, detail)))
     return _table(rows, right=(0, 1))
 
 
 def _detail(step: Step) -> str:
+    """The last column of the timeline: the gist of a step's data."""
     data = step.data
     if isinstance(data, ToolResult):
         return f"{data.name or data.call_id} {data.status}: {data.text}"
@@ -113,12 +135,17 @@ def _detail(step: Step) -> str:
         return data.text
     if isinstance(data, ToolCall):
         return _call(data)
-    if isinstance(data, dict) and "trigger" in data:
+    if isinstance(data, dict) and "trigger" in data:  # A structlog line.
         calls = data.get("calls")
-        words = calls.values() if isinstance(calls, dict) else map(data.get, ("tool", "status", "outcome"))
+        if isinstance(calls, dict):
+            words = list(calls.values())
+        else:
+            words = [data.get("tool"), data.get("status"), data.get("outcome")]
         return " ".join(str(word) for word in words if word)
-    if isinstance(data, dict | list | str | int | float):
-        return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False, default=str)
+    if isinstance(data, str):
+        return data
+    if isinstance(data, dict | list | int | float):
+        return json.dumps(data, ensure_ascii=False, default=str)
     return str(getattr(data, "reason", None) or ", ".join(step.outcomes))
 
 
@@ -139,7 +166,8 @@ def _message(message: Message) -> Iterator[Text]:
 
 def _problem(problem: Problem) -> str:
     text = f"{problem.where}: {one_line(problem.message, 400)}"
-    if "is not valid in" in problem.message:
+    # The state, the event and what was expected are added, unless that would only repeat the message.
+    if str(EventDeclined(problem.state, problem.event, problem.expected)) in problem.message:
         return text
     expected = f"; expected: {', '.join(problem.expected)}" if problem.expected else ""
     call = f"; the call is at {problem.call_where}" if problem.call_where else ""
@@ -152,66 +180,73 @@ def _kinds(counts: dict[str, int]) -> str:
 
 def _totals(sessions: list[SessionReport]) -> Iterator[Text]:
     by_state: Counter[str] = Counter()
-    tools: dict[str, list[float]] = {}
     for session in sessions:
         by_state.update(session.seconds_by_state)
-        for name, totals in session.tools.items():
-            sums = tools.setdefault(name, [0, 0, 0])
-            sums[:] = sums[0] + totals.seconds, sums[1] + totals.calls, sums[2] + totals.failures
     if by_state:
-        yield _line(
-            "Time: " + ", ".join(f"{state} {_seconds(time)}" for state, time in by_state.most_common())
-        )
-    if tools:
-        rows = []
-        for name, (seconds, calls, failures) in sorted(tools.items(), key=lambda pair: pair[1], reverse=True):
-            failed = f"{failures:,} not ok" if failures else ""
-            rows.append(
-                (
-                    "",
-                    (
-                        one_line(name, 50),
-                        _count(int(calls), "call"),
-                        _seconds(seconds) if seconds else "",
-                        failed,
-                    ),
-                )
-            )
-        yield _line("Tools:" if len(rows) <= _LISTED_TOOLS else f"Tools ({_LISTED_TOOLS} of {len(rows)}):")
-        yield from _table(rows[:_LISTED_TOOLS], right=(1, 2))
+        times = ", ".join(f"{state} {_seconds(time)}" for state, time in by_state.most_common())
+        yield _line(f"Time: {times}")
+    yield from _tools(sessions)
     usage = sum((session.usage for session in sessions[1:]), sessions[0].usage)
     if usage.total_tokens:
         cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
         yield _line(f"Tokens: {usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out")
 
 
+def _tools(sessions: list[SessionReport]) -> Iterator[Text]:
+    """The tools that took longest, over all of these sessions."""
+    tools: defaultdict[str, ToolTotals] = defaultdict(ToolTotals)
+    for session in sessions:
+        for name, totals in session.tools.items():
+            tools[name].seconds += totals.seconds
+            tools[name].calls += totals.calls
+            tools[name].failures += totals.failures
+    if not tools:
+        return
+
+    def cost(name: str) -> tuple[float, int, int]:
+        return tools[name].seconds, tools[name].calls, tools[name].failures
+
+    rows: list[Row] = []
+    for name in sorted(tools, key=cost, reverse=True)[:_LISTED_TOOLS]:
+        totals = tools[name]
+        time = _seconds(totals.seconds) if totals.seconds else ""
+        failed = f"{totals.failures:,} not ok" if totals.failures else ""
+        rows.append(("", (one_line(name, 50), _count(totals.calls, "call"), time, failed)))
+    yield _line("Tools:" if len(rows) == len(tools) else f"Tools ({len(rows)} of {len(tools)}):")
+    yield from _table(rows, right=(1, 2))
+
+
 def _summary(report: Report) -> Iterator[Text]:
+    """A row for each of the worst sessions, always including every invalid one, and the totals."""
     sessions = report.worst_first()
-    listed = max(_LISTED_SESSIONS, sum(not session.valid for session in sessions))
+    invalid = [session for session in sessions if not session.valid]
+    listed = max(_LISTED_SESSIONS, len(invalid))
     one_file = len({session.file for session in sessions}) == 1
     yield _line(f"{_count(len(sessions), 'session')}, worst first ({report.format})", "bold")
     rows: list[Row] = [
         ("dim", ("" if one_file else "file", "session", "state", "turns", "calls", "problems", "findings"))
     ]
-    for s in sessions[:listed]:
-        counts = (f"{count:,}" for count in (s.turns, s.tool_calls, len(s.problems)))
+    for session in sessions[:listed]:
         cells = (
-            "" if one_file else s.file,
-            one_line(s.id, 80),
-            one_line(s.state, 30),
-            *counts,
-            _kinds(s.finding_counts),
+            "" if one_file else session.file,
+            one_line(session.id, 80),
+            one_line(session.state, 30),
+            f"{session.turns:,}",
+            f"{session.tool_calls:,}",
+            f"{len(session.problems):,}",
+            _kinds(session.finding_counts),
         )
-        rows.append(("" if s.valid else "red", cells))
+        rows.append(("" if session.valid else "red", cells))
     yield from _table(rows, right=(3, 4, 5))
     if len(sessions) > listed:
         yield _line(
             f"  and {len(sessions) - listed:,} more; --json lists all, and --session ID shows one", "dim"
         )
-    if any(session.problems for session in sessions):
-        yield from (_line(), _line("Problems", "bold"))
-    for s in sessions:
-        yield from (_line(f"  {s.file}, session {s.id}, {_problem(each)}", "red") for each in s.problems)
+    if invalid:
+        yield from _heading("Problems")
+    for session in invalid:
+        for problem in session.problems:
+            yield _line(f"  {session.file}, session {session.id}, {_problem(problem)}", "red")
     yield _line()
     yield from _totals(sessions)
 
@@ -224,17 +259,19 @@ def _differences(differences: list[Difference]) -> Iterator[Text]:
         yield _line(
             f"{each.file}, session {each.session}: differs at {each.where} (step {each.number})", "bold red"
         )
-        yield from (_line(f"  recorded: {each.recorded}"), _line(f"  today:    {each.today}"))
+        yield _line(f"  recorded: {each.recorded}")
+        yield _line(f"  today:    {each.today}")
 
 
-def _verdict(report: Report) -> Text:
+def _conclusion(report: Report) -> Text:
     sessions = report.sessions
     problems = sum(len(session.problems) for session in sessions)
-    turns, calls, results = (
-        sum(getattr(s, name) for s in sessions) for name in ("turns", "tool_calls", "tool_results")
-    )
-    counts = f" ({_count(turns, 'turn')}, {_count(calls, 'tool call')}, {_count(results, 'result')})"
-    counts = counts if turns or calls or results else ""
+    turns = sum(session.turns for session in sessions)
+    calls = sum(session.tool_calls for session in sessions)
+    results = sum(session.tool_results for session in sessions)
+    counts = ""
+    if turns or calls or results:
+        counts = f" ({_count(turns, 'turn')}, {_count(calls, 'tool call')}, {_count(results, 'result')})"
     if problems:
         return _line(f"INVALID: {_count(problems, 'problem')}{counts}", "bold red")
     word = "valid" if all(session.complete for session in sessions) else "valid but incomplete"

@@ -1,4 +1,4 @@
-"""Keeps other people's text as text on a terminal."""
+"""Prints untrusted text, such as a log's or a model's, so that it cannot control the terminal."""
 
 import re
 from typing import TYPE_CHECKING
@@ -18,7 +18,9 @@ def printable(text: object) -> str:
 def one_line(text: object, width: int | None = None) -> str:
     """The text as one printable line, cut to a width."""
     line = printable(" ".join(str(text).split()))
-    return line if width is None or len(line) <= width else line[: width - 1] + "…"
+    if width is None or len(line) <= width:
+        return line
+    return line[: width - 1] + "…"
 
 
 def console(*, stderr: bool = False) -> "Console":

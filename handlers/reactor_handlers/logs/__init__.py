@@ -1,10 +1,22 @@
-"""Reads any agent's log: checks it, says what happened, repairs it, and runs it again."""
+"""Reads any agent's log: checks it, says what happened, repairs it, and runs it again.
+
+`replay` (in `replaying.py`) takes a file through these stages:
+
+    lines.py, scanner.py   bytes to JSON values and lines of text, called *records*
+    formats.py             records to *parts*: runs of records in one format
+    readers/               one module for each format
+    transcript.py          a transcript's messages, stepped through the agent's turn table
+    rows.py                events without their data, checked against a table's rows
+    tally.py, report.py    counts, problems and findings for each session
+
+`repairing/` and `playing/` build on what a replay finds.
+"""
 
 from reactor_handlers.logs.options import Fields
 from reactor_handlers.logs.playing.differences import Difference
 from reactor_handlers.logs.playing.fork import fork
 from reactor_handlers.logs.playing.playback import Playback, playback, what_if
-from reactor_handlers.logs.repairing.mending import Change, Repaired, repair
+from reactor_handlers.logs.repairing.repair import Change, Repaired, repair
 from reactor_handlers.logs.replaying import replay
 from reactor_handlers.logs.report import Finding, LogError, Problem, Report, SessionReport, Step
 

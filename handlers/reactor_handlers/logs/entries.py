@@ -1,4 +1,4 @@
-"""What a transcript's reader yields, and the gathering of a reply that is spread over several records."""
+"""What a transcript's reader yields, and the merging of a reply that is spread over several records."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from reactor import Message, Reply, ToolResult, Usage, UserMessage
 from reactor_handlers.logs.scanner import Record
 
-REACH = 1000
+# How many unrelated entries may lie between the start of a reply and one of its parts or results.
+_LOOK_AHEAD = 1000
 
 
-class Happening(Struct, frozen=True):
+class LogEvent(Struct, frozen=True):
     """An event that is not a message. `text` is its reason, or a compaction's summary."""
 
     event: Literal["interrupt", "model_failed", "retry", "compacted", "response_sent"]
@@ -27,69 +28,92 @@ class Rewind(Struct, frozen=True):
 
 
 class Entry(Struct):
-    """One thing that a record says.
+    """One message or event of a transcript. A record may hold several.
 
     Attributes:
         item: A system prompt is a `UserMessage` whose source is `system`.
-        record: Where it says so.
+        record: The record that it was read from.
+        time: Seconds since the epoch, if the record says.
+        session: The session's id, in a format whose records have one.
         block: The part of the record that holds it, if it is not the whole.
         group: The parts of one reply share this. None if the reply is whole.
-        goes_on: The reply has no calls, but does not end the turn.
-        parts: The entries that a gathered reply was made of.
+        continues_turn: The reply has no calls, but does not end the turn.
+        parts: The entries that a merged reply was made of.
     """
 
-    item: Message | Happening | Rewind | Usage
+    item: Message | LogEvent | Rewind | Usage
     record: Record
     time: float | None = None
     session: str | None = None
     block: Any = None
     group: Any = None
-    goes_on: bool = False
+    continues_turn: bool = False
     parts: tuple["Entry", ...] = ()
 
 
-def gathered(entries: Iterable[Entry], *, patient: bool) -> Iterator[Entry]:
+def merge_replies(entries: Iterable[Entry], *, late_results: bool) -> Iterator[Entry]:
     """Make each reply one entry, followed at once by those of its results that came in time.
 
-    A result is in time until the model's next reply or, if `patient`, its next reply to a new message.
+    Some formats write a reply a block at a time, with results and other lines among the blocks. The turn
+    table needs the whole reply, then its results, then the rest.
+
+    Args:
+        entries: In the order of the file.
+        late_results: Whether a result is still in time after a further reply, as long as that is not a reply
+            to a new message. Otherwise it must come before the model's next reply.
     """
-    source, ahead = iter(entries), deque[Entry]()
+    source = iter(entries)
+    put_back = deque[Entry]()
 
-    def take() -> Entry | None:
-        return ahead.popleft() if ahead else next(source, None)
+    def next_entry() -> Entry | None:
+        return put_back.popleft() if put_back else next(source, None)
 
-    while first := take():
+    while first := next_entry():
         if first.group is None:
             yield first
             continue
-        parts, results, passed = [first], list[Entry](), list[Entry]()
-        waiting, prompted = _call_ids(first), False
-        while len(passed) < REACH and (entry := take()):
+        parts = [first]
+        results: list[Entry] = []
+        unrelated: list[Entry] = []
+        unanswered = _call_ids(first)
+        accepts_late = late_results
+        while len(unrelated) < _LOOK_AHEAD:
+            entry = next_entry()
+            if entry is None:
+                break
             item = entry.item
             if entry.session != first.session:
-                passed.append(entry)
+                unrelated.append(entry)
             elif entry.group == first.group:
                 parts.append(entry)
-                waiting += _call_ids(entry)
-            elif isinstance(item, ToolResult) and item.call_id in waiting:
-                waiting.remove(item.call_id)
+                unanswered += _call_ids(entry)
+            elif isinstance(item, ToolResult) and item.call_id in unanswered:
+                unanswered.remove(item.call_id)
                 results.append(entry)
             else:
-                passed.append(entry)
-                prompted = prompted or isinstance(item, UserMessage)
-                waits_on = patient and not prompted and waiting and set(waiting).isdisjoint(_call_ids(entry))
-                if isinstance(item, Rewind) or (isinstance(item, Reply) and not waits_on):
+                unrelated.append(entry)
+                if isinstance(item, UserMessage):
+                    accepts_late = False
+                elif isinstance(item, Rewind):
                     break
-        ahead.extendleft(reversed(passed))
-        yield _joined(parts)
+                elif isinstance(item, Reply):
+                    # If the later reply uses an id again, a result with that id is its own.
+                    reuses_id = not set(unanswered).isdisjoint(_call_ids(entry))
+                    if not accepts_late or not unanswered or reuses_id:
+                        break
+        put_back.extendleft(reversed(unrelated))
+        yield _merged(parts)
         yield from results
 
 
 def _call_ids(entry: Entry) -> list[str]:
-    return [call.id for call in entry.item.tool_calls] if isinstance(entry.item, Reply) else []
+    if isinstance(entry.item, Reply):
+        return [call.id for call in entry.item.tool_calls]
+    return []
 
 
-def _joined(parts: list[Entry]) -> Entry:
+def _merged(parts: list[Entry]) -> Entry:
+    """One entry for the parts of a reply. Its usage is the last part's, and its place the first's."""
     if len(parts) == 1:
         return parts[0]
     replies = [part.item for part in parts if isinstance(part.item, Reply)]
@@ -99,5 +123,8 @@ def _joined(parts: list[Entry]) -> Entry:
         tool_calls=tuple(call for each in replies for call in each.tool_calls),
         blocks=tuple(block for each in replies for block in each.blocks),
     )
+    # Tools may start as soon as the first call is written, so the model's time ends there.
     time = next((part.time for part in parts if _call_ids(part)), parts[-1].time)
-    return replace(parts[0], item=reply, time=time, goes_on=parts[-1].goes_on, parts=tuple(parts))
+    return replace(
+        parts[0], item=reply, time=time, continues_turn=parts[-1].continues_turn, parts=tuple(parts)
+    )

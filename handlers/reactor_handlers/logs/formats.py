@@ -1,4 +1,17 @@
-"""Tells a file's format from its content, and finds the records inside whatever wraps them."""
+"""Detects a file's format from its content, and finds the records inside whatever wraps them.
+
+The file is read once, so detection holds back only a bounded number of records. In order of precedence:
+
+1. A record of a *log format* (journal, structlog, Codex, Claude Code) is unmistakable. The rest of the file
+   is one part in that format.
+2. A *candidate* is weaker evidence: a known event name, a chat message, or a value with an array of records
+   inside. A host's log may show one before its first real record, so the first few are held back in case a
+   log format follows. If none does, the first candidate decides: the file is a list of names, a message to
+   a line, or JSON documents in which each array of records is a part.
+3. Words that the table does not know are taken for event names only if the file has nothing else.
+
+Even after 2 or 3, a journal header or one of Reactor's own log lines starts a last part.
+"""
 
 import itertools
 from collections import Counter
@@ -15,88 +28,139 @@ from reactor_handlers.logs.readers import (
     openai_responses,
     structlog_lines,
 )
-from reactor_handlers.logs.readers.names import Names, field_of
-from reactor_handlers.logs.readers.values import as_object, objects_in, word
+from reactor_handlers.logs.readers.names import EventNames, field_of
+from reactor_handlers.logs.readers.values import as_object, lower_field, objects_in
 from reactor_handlers.logs.scanner import Record, Scanner
 
 Recognises = Callable[[dict[str, Any]], bool]
 
-# One record is enough to tell these.
-_LOGS: dict[Format, Recognises] = {
+# One record is enough to recognise these.
+_LOG_FORMATS: dict[Format, Recognises] = {
     "journal": journal.recognises,
     "structlog": structlog_lines.recognises,
     "codex": codex.recognises,
     "claude-code": claude_code.recognises,
 }
 # These look alike until a message has more than text.
-_APIS: dict[Format, Recognises] = {
+_API_FORMATS: dict[Format, Recognises] = {
     "openai-chat": openai_chat.recognises,
     "anthropic": anthropic.recognises,
     "openai-responses": openai_responses.is_item,
 }
-_HINTS: dict[Format, tuple[str, ...]] = {
+# Types of content that give an API away, in a transcript with no tool calls.
+_CONTENT_TYPES: dict[Format, tuple[str, ...]] = {
     "openai-responses": ("input_text", "output_text", "input_image"),
     "anthropic": ("image", "document", "thinking", "redacted_thinking"),
 }
+# Where a wrapper object usually keeps its records, likeliest first.
 _LIKELY_KEYS = ("messages", "history", "traj", "input", "items", "events", "output")
-_SECOND_THOUGHTS, _PLAIN_MESSAGES, _WRAPPERS = 20, 5000, 6
+
+_MAX_CANDIDATES = 20  # Held back while a log format may still follow.
+_MAX_UNKNOWN_NAMES = 1000  # Held back while the file may still be nothing but names.
+_MAX_PLAIN_MESSAGES = 5000  # Read in search of one that shows its API.
+_MAX_WRAPPER_DEPTH = 6
 
 
 def parts_of(scanner: Scanner, options: Options) -> Iterator[Part]:
     """The parts of a file. Each one's records must be read before the next part is asked for."""
-    return _Finder(scanner, options).parts()
+    return _Detector(scanner, options).parts()
 
 
 def parts_in(value: Any, scanner: Scanner, options: Options) -> Iterator[Part]:
     """The parts of one JSON value."""
-    return _Finder(scanner, options).nested([Record(value, 1)])
+    return _Detector(scanner, options).nested_parts([Record(value, 1)])
 
 
-class _Finder:
+class _Detector:
+    """Splits one file into parts. It reports to the scanner each record that belongs to none."""
+
     def __init__(self, scanner: Scanner, options: Options) -> None:
-        self._scanner, self._options = scanner, options
-        self._names = Names(options.table_for_names)
-        # Any text may hold an array of words. Only in a list of names is it one whatever the words.
-        self._any_names = False
+        self._scanner = scanner
+        self._options = options
+        self._names = EventNames(options.table_for_names)
+        # Any JSON may hold an array of strings, so one counts as events only if it has a known name. That
+        # is waived in a file that has nothing else, and straight after another array of events.
+        self._accepts_unknown_names = False
+        # The journal header or Reactor log line at which `_until_reactor_record` stopped.
+        self._reactor_record: Record | None = None
 
     def parts(self) -> Iterator[Part]:
-        scanner, records = self._scanner, iter(self._scanner)
+        records = iter(self._scanner)
         if self._options.fields:
             yield self._part("fields", _flattened(records, self._options.fields.event))
             return
-        held: list[Record] = []
-        words: list[Record] = []
+
+        candidates: list[Record] = []  # The first candidate, and every record after it.
+        unknown_names: list[Record] = []
         count = 0
         for count, record in enumerate(records, 1):
-            if log := self._log_format(record.value):
-                self._skip([*words, *held])
-                yield self._part(log, itertools.chain([record], records))
+            log_format = self._log_format(record.value)
+            if log_format:
+                self._skip([*unknown_names, *candidates])
+                yield self._part(log_format, itertools.chain([record], records))
                 return
-            if held or self._could_start(record.value):
-                # A host's log may show a request or a name before the first line of Reactor's.
-                held.append(record)
-                if len(held) > _SECOND_THOUGHTS:
+            if candidates or self._is_candidate(record.value):
+                candidates.append(record)
+                if len(candidates) > _MAX_CANDIDATES:
                     break
-            elif len(words) < 1000 and self._could_be_names(record.value, count):
-                words.append(record)
+            elif len(unknown_names) < _MAX_UNKNOWN_NAMES and self._could_be_names(record.value, count == 1):
+                unknown_names.append(record)
             else:
-                scanner.skip(record.value)
-                if not scanner.first_damage and journal.is_record(as_object(record.value)):
-                    scanner.first_damage = scanner.error(
-                        record.number, "a journal's record, with no header before it"
-                    )
-        if len(words) == count and self._allows("events"):
-            held, words, self._any_names = words, [], True
-        own: list[Record] = []
-        yield from self._looser_parts(words, held, self._before_own_log(records, own))
-        if own and (log := self._log_format(own[0].value)):
-            yield self._part(log, itertools.chain(own, records))
+                self._skip_unrecognised(record)
 
-    def _before_own_log(self, records: Iterator[Record], own: list[Record]) -> Iterator[Record]:
-        """The records up to the first of Reactor's own, which is put in `own`."""
+        if len(unknown_names) == count and self._allows("events"):
+            candidates = unknown_names
+            unknown_names = []
+            self._accepts_unknown_names = True
+        yield from self._candidate_parts(unknown_names, candidates, self._until_reactor_record(records))
+        if self._reactor_record:
+            log_format = self._log_format(self._reactor_record.value)
+            assert log_format
+            yield self._part(log_format, itertools.chain([self._reactor_record], records))
+
+    def nested_parts(self, records: Iterable[Record]) -> Iterator[Part]:
+        """One part for each array of records inside these values. Their sessions are numbered from 0."""
+        ids = map(str, itertools.count())
+        for record in records:
+            found = False
+            for format, array, container in self._arrays(record.value, {}, "", 0):
+                unit = _unit_in_array(format)
+                inner = [Record(value, index, unit) for index, value in enumerate(array)]
+                yield Part(format, inner, self._scanner, self._options, next(ids), array, container)
+                found = True
+                self._accepts_unknown_names = format == "events"
+            if not found:
+                self._scanner.skip(record.value)
+
+    def _candidate_parts(
+        self, unknown_names: list[Record], candidates: list[Record], rest: Iterator[Record]
+    ) -> Iterator[Part]:
+        """The parts of a file that is in no log format, going by its first candidate."""
+        first = candidates[0].value if candidates else None
+        if isinstance(first, str):
+            yield self._part("events", itertools.chain(unknown_names, candidates, rest))
+            return
+        self._skip(unknown_names)
+        records = itertools.chain(candidates, rest)
+        if _is_message(first):
+            yield self._messages_part(records)
+        else:
+            yield from self.nested_parts(records)
+
+    def _messages_part(self, records: Iterator[Record]) -> Part:
+        """The part for a file with a message on each line."""
+        opening = []
+        for record in itertools.islice(records, _MAX_PLAIN_MESSAGES):
+            opening.append(record)
+            if any(recognises(as_object(record.value)) for recognises in _API_FORMATS.values()):
+                break
+        api = self._options.format or _api_of([each.value for each in opening]) or "openai-chat"
+        return self._part(api, itertools.chain(opening, records))
+
+    def _until_reactor_record(self, records: Iterator[Record]) -> Iterator[Record]:
         for record in records:
             if self._log_format(record.value) in ("journal", "structlog"):
-                own.append(record)
+                self._reactor_record = record
                 return
             yield record
 
@@ -104,42 +168,14 @@ class _Finder:
         for record in records:
             self._scanner.skip(record.value)
 
-    def _could_be_names(self, value: Any, count: int) -> bool:
-        """Whether these would be names, though none of the table's, in a file with nothing else."""
-        if isinstance(value, str):
-            return bool(self._names.in_line(value))
-        return count == 1 and _is_words(value.get("events") if isinstance(value, dict) else value)
-
-    def _looser_parts(
-        self, words: list[Record], held: list[Record], rest: Iterator[Record]
-    ) -> Iterator[Part]:
-        if held and isinstance(held[0].value, str):
-            yield self._part("events", itertools.chain(words, held, rest))
-            return
-        self._skip(words)
-        records = itertools.chain(held, rest)
-        if not (held and _is_message(held[0].value)):
-            yield from self.nested(records)
-            return
-        opening = []
-        for record in itertools.islice(records, _PLAIN_MESSAGES):
-            opening.append(record)
-            if any(recognises(as_object(record.value)) for recognises in _APIS.values()):
-                break
-        api = self._options.format or _api_of([each.value for each in opening]) or "openai-chat"
-        yield self._part(api, itertools.chain(opening, records))
-
-    def nested(self, records: Iterable[Record]) -> Iterator[Part]:
-        ids = map(str, itertools.count())
-        for record in records:
-            found = False
-            for format, array, holder in self._arrays(record.value, {}, "", 0):
-                unit = "message" if format in _APIS else "event" if format == "events" else "record"
-                inner = [Record(value, index, unit) for index, value in enumerate(array)]
-                yield Part(format, inner, self._scanner, self._options, next(ids), array, holder)
-                found, self._any_names = True, format == "events"
-            if not found:
-                self._scanner.skip(record.value)
+    def _skip_unrecognised(self, record: Record) -> None:
+        scanner = self._scanner
+        scanner.skip(record.value)
+        if not scanner.first_damage and journal.is_record(as_object(record.value)):
+            # This is raised only if the file turns out to have no session.
+            scanner.first_damage = scanner.error(
+                record.number, "a journal's record, with no header before it"
+            )
 
     def _part(self, format: Format, records: Iterable[Record]) -> Part:
         return Part(format, records, self._scanner, self._options)
@@ -149,54 +185,80 @@ class _Finder:
 
     def _log_format(self, value: Any) -> Format | None:
         if isinstance(value, dict):
-            for format, recognises in _LOGS.items():
+            for format, recognises in _LOG_FORMATS.items():
                 if self._allows(format) and recognises(value):
                     return format
         return None
 
-    def _could_start(self, value: Any) -> bool:
+    def _is_candidate(self, value: Any) -> bool:
         if isinstance(value, str):
             return self._allows("events") and any(map(self._names.find, self._names.in_line(value)))
         if _is_message(value):
-            return self._options.format in (None, *_APIS)
+            return self._options.format in (None, *_API_FORMATS)
         return any(self._arrays(value, {}, "", 0))
 
+    def _could_be_names(self, value: Any, is_first_record: bool) -> bool:
+        """Whether a value has the form of event names, whether or not the table knows them."""
+        if isinstance(value, str):
+            return bool(self._names.in_line(value))
+        if isinstance(value, dict):
+            value = value.get("events")
+        return is_first_record and _is_list_of_strings(value)
+
     def _arrays(
-        self, value: Any, holder: dict[str, Any], key: str, depth: int
+        self, value: Any, container: dict[str, Any], key: str, depth: int
     ) -> Iterator[tuple[Format, list[Any], dict[str, Any]]]:
-        """Each array of records in a value, with its format, and the object that holds it."""
-        if depth > _WRAPPERS:
+        """Each array of records in `value`, which is `container[key]`, with its format and its container."""
+        if depth > _MAX_WRAPPER_DEPTH:
             return
         if isinstance(value, list):
-            if format := self._array_format(value, holder, key, depth):
-                yield format, value, holder
+            format = self._array_format(value, container, key, depth)
+            if format:
+                yield format, value, container
                 return
             for each in value:
                 yield from self._arrays(each, {}, "", depth + 1)
         elif isinstance(value, dict):
-            # A wrapper may hold other views of the same conversation, so only the first is read.
-            for name in (name for name in _LIKELY_KEYS if name in value):
-                if found := list(self._arrays(value[name], value, name, depth + 1)):
+            # A wrapper may hold other views of the same conversation, so only the likeliest is read.
+            for name in _LIKELY_KEYS:
+                if name not in value:
+                    continue
+                found = list(self._arrays(value[name], value, name, depth + 1))
+                if found:
                     yield from found
                     return
             for name, each in value.items():
                 if isinstance(each, list | dict) and name not in _LIKELY_KEYS:
                     yield from self._arrays(each, value, name, depth + 1)
 
-    def _array_format(self, array: list[Any], holder: dict[str, Any], key: str, depth: int) -> Format | None:
-        if log := next(filter(None, map(self._log_format, array)), None):
-            return log
+    def _array_format(
+        self, array: list[Any], container: dict[str, Any], key: str, depth: int
+    ) -> Format | None:
+        """The format of an array's elements, or None if they are not records."""
+        for value in array:
+            log_format = self._log_format(value)
+            if log_format:
+                return log_format
         if any(map(_is_message, array)):
-            if self._options.format:
-                return self._options.format if self._options.format in _APIS else None
-            return _api_of(array) or _api_of_request(holder, key)
-        is_meant = self._any_names and (depth == 0 or key == "events") and _is_words(array)
-        return (
-            "events" if self._allows("events") and (is_meant or any(map(self._names.find, array))) else None
-        )
+            requested = self._options.format
+            if not requested:
+                return _api_of(array) or _api_of_request(container, key)
+            return requested if requested in _API_FORMATS else None
+        if not self._allows("events"):
+            return None
+        if self._accepts_unknown_names and (depth == 0 or key == "events") and _is_list_of_strings(array):
+            return "events"
+        return "events" if any(map(self._names.find, array)) else None
 
 
-def _is_words(value: Any) -> bool:
+def _unit_in_array(format: Format) -> str:
+    """What a report calls one element of an array, as in `message 6`."""
+    if format in _API_FORMATS:
+        return "message"
+    return "event" if format == "events" else "record"
+
+
+def _is_list_of_strings(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(each, str) for each in value)
 
 
@@ -204,24 +266,32 @@ def _is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     has_content = "content" in value or openai_chat.recognises(value)
-    return (word(value, "role") in openai_chat.ROLES and has_content) or openai_responses.is_item(value)
+    return (lower_field(value, "role") in openai_chat.ROLES and has_content) or openai_responses.is_item(
+        value
+    )
 
 
 def _api_of(messages: list[Any]) -> Format | None:
     """The API with the most calls and results, or else one whose other content is there."""
-    found = objects_in(messages)
-    votes = Counter(api for each in found for api, recognises in _APIS.items() if recognises(each))
-    kinds = {word(part, "type") for each in found for part in objects_in(each.get("content"))}
-    hinted = (api for api, hints in _HINTS.items() if not kinds.isdisjoint(hints))
-    return votes.most_common(1)[0][0] if votes else next(hinted, None)
+    objects = objects_in(messages)
+    votes = Counter(api for each in objects for api, recognises in _API_FORMATS.items() if recognises(each))
+    if votes:
+        winner, _ = votes.most_common(1)[0]
+        return winner
+    types = {lower_field(block, "type") for each in objects for block in objects_in(each.get("content"))}
+    for api, own_types in _CONTENT_TYPES.items():
+        if not types.isdisjoint(own_types):
+            return api
+    return None
 
 
 def _api_of_request(request: dict[str, Any], key: str) -> Format:
+    """The API of a request whose messages, under `key`, are all plain text."""
     if key in ("input", "output"):
         return "openai-responses"
     is_anthropic = (
         "system" in request
-        or word(request, "model").startswith("claude")
+        or lower_field(request, "model").startswith("claude")
         or any("input_schema" in tool for tool in objects_in(request.get("tools")))
     )
     return "anthropic" if is_anthropic else "openai-chat"
@@ -230,15 +300,21 @@ def _api_of_request(request: dict[str, Any], key: str) -> Format:
 def _flattened(records: Iterable[Record], event_field: str) -> Iterator[Record]:
     """The records of a JSON log, which may be in an array, or in an object around one."""
     for record in records:
-        if (array := _array_with(event_field, record.value, 0)) is None:
+        array = _array_with(event_field, record.value, 0)
+        if array is None:
             yield record
         else:
             yield from (Record(each, index, "record") for index, each in enumerate(array))
 
 
 def _array_with(field: str, value: Any, depth: int) -> list[Any] | None:
+    """The first array in `value` whose elements have this field. None if `value` has the field itself."""
     if isinstance(value, list):
         return value if any(field_of(each, field) for each in value) else None
-    if not isinstance(value, dict) or depth > _WRAPPERS or field_of(value, field) is not None:
+    if not isinstance(value, dict) or depth > _MAX_WRAPPER_DEPTH or field_of(value, field) is not None:
         return None
-    return next(filter(None, (_array_with(field, each, depth + 1) for each in value.values())), None)
+    for each in value.values():
+        array = _array_with(field, each, depth + 1)
+        if array:
+            return array
+    return None

@@ -6,13 +6,16 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from reactor import FIVE_ROWS, Machine
+from reactor_handlers.logs.report import SessionReport
 from reactor_handlers.logs.scanner import Record, Scanner
-from reactor_handlers.logs.tally import Tally, new_session
+from reactor_handlers.logs.tally import Tally
 
 Format = Literal[
     "events", "journal", "structlog", "fields", "openai-chat", "openai-responses", "anthropic", "claude-code",
     "codex",
 ]  # fmt: skip
+
+_SUGGESTED_SESSIONS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,11 @@ class Fields:
 
 @dataclasses.dataclass
 class Options:
-    """The arguments of `replay`. `passed_over` collects some ids of sessions that were not asked for."""
+    """The arguments of one call of `replay`, shared by every reader that it runs.
+
+    Attributes:
+        other_sessions: The first few ids that `wants` has turned down, in order, for a "did you mean".
+    """
 
     session: str | None = None
     machine: Machine[Any] | None = None
@@ -40,28 +47,32 @@ class Options:
     fields: Fields | None = None
     until: float = math.inf
     steps: bool = False
-    passed_over: dict[str, None] = dataclasses.field(default_factory=dict)
+    other_sessions: dict[str, None] = dataclasses.field(default_factory=dict)
 
     @property
     def table_for_names(self) -> Machine[Any]:
+        """The table against which bare event names are checked."""
         return self.machine or FIVE_ROWS
 
     def wants(self, session: str) -> bool:
+        """Whether the session with this id is to be read."""
         if self.session is None or self.session == session:
             return True
-        if len(self.passed_over) < 10:
-            self.passed_over[session] = None
+        if len(self.other_sessions) < _SUGGESTED_SESSIONS:
+            self.other_sessions[session] = None
         return False
 
 
 @dataclasses.dataclass
 class Part:
-    """Records of one format.
+    """A run of records in one format: a whole file, or one array inside it. A reader is given one part.
 
     Attributes:
+        records: They may be read lazily from the file, so iterate over them only once.
+        scanner: The file's scanner, to which a reader reports warnings and skipped records.
         id: The session's id, unless the records have their own.
         array: The JSON array that holds the records, if they are not the file's own lines.
-        holder: The object that holds that array, such as a request body.
+        container: The object that holds that array, such as a request body.
     """
 
     format: Format
@@ -70,7 +81,9 @@ class Part:
     options: Options
     id: str = "0"
     array: list[Any] | None = None
-    holder: dict[str, Any] = dataclasses.field(default_factory=dict)
+    container: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def tally(self, id: str, unit: str, machine: Machine[Any] | None) -> Tally:
-        return Tally(new_session(id, self.scanner.name, self.format, machine), unit, self.options.steps)
+    def new_tally(self, id: str, unit: str, machine: Machine[Any] | None) -> Tally:
+        """An empty tally for one of this part's sessions."""
+        session = SessionReport(id=id, file=self.scanner.name, format=self.format, state="", machine=machine)
+        return Tally(session, unit, self.options.steps)

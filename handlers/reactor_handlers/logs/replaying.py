@@ -26,10 +26,11 @@ from reactor_handlers.logs.readers import (
 from reactor_handlers.logs.readers.values import text_in
 from reactor_handlers.logs.report import LogError, NothingToReplay, Report, SessionReport, no_such_session
 from reactor_handlers.logs.scanner import Scanner
-from reactor_handlers.logs.transcript import TABLE, Follower
+from reactor_handlers.logs.transcript import TABLE, TranscriptChecker
 
 Log = str | os.PathLike[str] | IO[bytes] | MemoryJournal
 
+# A transcript's reader yields entries, which `check_transcript` steps through the turn table.
 TRANSCRIPTS: dict[str, Callable[[Part], Iterator[Entry]]] = {
     "openai-chat": openai_chat.entries,
     "openai-responses": openai_responses.entries,
@@ -37,13 +38,15 @@ TRANSCRIPTS: dict[str, Callable[[Part], Iterator[Entry]]] = {
     "claude-code": claude_code.entries,
     "codex": codex.entries,
 }
-_OTHERS: dict[str, Callable[[Part], Iterator[SessionReport]]] = {
+# These formats record events already, so each reader checks its own and yields reports.
+_EVENT_LOGS: dict[str, Callable[[Part], Iterator[SessionReport]]] = {
     "events": names.read_list,
     "fields": names.read_fields,
     "journal": journal.read,
     "structlog": structlog_lines.read,
 }
-UNIQUE_IDS = ("anthropic", "openai-responses")
+# The APIs that refuse a request in which two calls have the same id.
+NEEDS_UNIQUE_IDS = ("anthropic", "openai-responses")
 
 
 def replay(
@@ -62,11 +65,14 @@ def replay(
         logs: Files, folders to search, open binary files, or a `MemoryJournal`. Files may be gzipped.
         session: Read only the session with this id.
         machine: The table for lists of names and plain machines' logs.
-        format: The format, if the content would tell another.
+        format: The format to read. By default it is detected from the content.
         fields: Read any JSON log, by these fields.
         until: Stop each session after the step with this `number`.
         steps: Keep every step and message. Without them, a log is read in little memory.
         progress: Called with the number of further bytes read.
+
+    Returns:
+        A report of every session. An invalid session is no error: see `Report.valid`.
 
     Raises:
         LogError: Nothing could be replayed. If anything could, the other files' errors are in the report.
@@ -74,28 +80,36 @@ def replay(
     if format is not None and (format not in get_args(Format) or (format == "fields" and not fields)):
         known = [name for name in get_args(Format) if name != "fields"]
         raise LogError(f"no format is named {format!r}{did_you_mean(format, known)}")
-    wanted = None if session is None else str(session)
-    options = Options(wanted, machine, format, fields, math.inf if until is None else until, steps)
+    options = Options(
+        session=None if session is None else str(session),
+        machine=machine,
+        format=format,
+        fields=fields,
+        until=math.inf if until is None else until,
+        steps=steps,
+    )
     report = Report()
     for log, is_named in files_in(logs):
-        known_warnings, skipped = len(report.warnings), report.skipped.copy()
+        warnings_before = len(report.warnings)
+        skipped_before = report.skipped.copy()
         try:
             with scanning(log, report, progress) as scanner:
                 report.sessions += _sessions(scanner, options)
         except LogError as error:
-            del report.warnings[known_warnings:]
-            report.skipped = skipped
+            # A file that cannot be read leaves nothing in the report but its error.
+            del report.warnings[warnings_before:]
+            report.skipped = skipped_before
             if is_named or not isinstance(error, NothingToReplay):
                 report.errors.append(str(error))
             else:
                 report.skipped["files with nothing to replay"] += 1
     if report.sessions:
         return report
-    if wanted is not None and options.passed_over:
-        raise no_such_session(wanted, list(options.passed_over))
-    raise LogError(
-        report.errors[0] if report.errors else f"{', '.join(map(name_of, logs))}: nothing to replay"
-    )
+    if options.session is not None and options.other_sessions:
+        raise no_such_session(options.session, list(options.other_sessions))
+    if report.errors:
+        raise LogError(report.errors[0])
+    raise LogError(f"{', '.join(map(name_of, logs))}: nothing to replay")
 
 
 def files_in(logs: Iterable[Log]) -> Iterator[tuple[Log, bool]]:
@@ -111,6 +125,7 @@ def files_in(logs: Iterable[Log]) -> Iterator[tuple[Log, bool]]:
 
 
 def name_of(log: Log) -> str:
+    """What reports and errors call a log."""
     if isinstance(log, str | os.PathLike):
         return os.fspath(log)
     name = getattr(log, "name", None)
@@ -118,8 +133,8 @@ def name_of(log: Log) -> str:
 
 
 @contextlib.contextmanager
-def opened(log: Log, progress: Progress | None = None) -> Iterator[Iterable[bytes]]:
-    """A log's lines."""
+def open_lines(log: Log, progress: Progress | None = None) -> Iterator[Iterable[bytes]]:
+    """Open a log, and give its lines. An `OSError`, also while they are read, becomes a `LogError`."""
     name = name_of(log)
     try:
         if isinstance(log, MemoryJournal):
@@ -131,7 +146,7 @@ def opened(log: Log, progress: Progress | None = None) -> Iterator[Iterable[byte
             yield read_lines(getattr(log, "buffer", log), name, progress)
         else:
             raise LogError(
-                f"a log is a path, an open binary file or a MemoryJournal, not {type(log).__name__}"
+                f"a log must be a path, an open binary file or a MemoryJournal, got {type(log).__name__}"
             )
     except OSError as error:
         raise LogError(f"{name}: {error.strerror or error}") from None
@@ -139,7 +154,8 @@ def opened(log: Log, progress: Progress | None = None) -> Iterator[Iterable[byte
 
 @contextlib.contextmanager
 def scanning(log: Log, report: Report, progress: Progress | None = None) -> Iterator[Scanner]:
-    with opened(log, progress) as lines:
+    """Open a log, and give a scanner that adds its warnings and skipped records to `report`."""
+    with open_lines(log, progress) as lines:
         yield Scanner(lines, name_of(log), report)
 
 
@@ -147,15 +163,16 @@ def _sessions(scanner: Scanner, options: Options) -> list[SessionReport]:
     sessions: list[SessionReport] = []
     for part in parts_of(scanner, options):
         if part.format in TRANSCRIPTS:
-            sessions += (follower.close() for follower in follow(part))
+            sessions += (checker.close() for checker in check_transcript(part))
         else:
-            sessions += _OTHERS[part.format](part)
-    if not sessions and not options.passed_over:
-        raise nothing_in(scanner, options)
+            sessions += _EVENT_LOGS[part.format](part)
+    if not sessions and not options.other_sessions:
+        raise no_sessions_error(scanner, options)
     return sessions
 
 
-def nothing_in(scanner: Scanner, options: Options) -> LogError:
+def no_sessions_error(scanner: Scanner, options: Options) -> LogError:
+    """The error for a file that was read to its end and had no session, with the likeliest reason."""
     if scanner.first_damage:
         return scanner.first_damage
     why = "it has no event names, journal, Reactor log lines or transcript"
@@ -172,22 +189,22 @@ def nothing_in(scanner: Scanner, options: Options) -> LogError:
     return NothingToReplay(f"{scanner.name}: nothing to replay: {why}")
 
 
-def follow(part: Part) -> list[Follower]:
-    """Take each session of a transcript through the table."""
+def check_transcript(part: Part) -> list[TranscriptChecker]:
+    """Step each session of a transcript through the turn table. Returns their checkers, not yet closed."""
     options = part.options
     if options.until != math.inf:
         part.records = itertools.takewhile(lambda record: record.number <= options.until, part.records)
-    followers: dict[str, Follower] = {}
+    checkers: dict[str, TranscriptChecker] = {}
     for entry in TRANSCRIPTS[part.format](part):
         session = entry.session or part.id
-        if (follower := followers.get(session)) is None:
+        if session not in checkers:
             if not options.wants(session):
                 continue
-            tally = part.tally(session, entry.record.unit, TABLE)
+            tally = part.new_tally(session, entry.record.unit, TABLE)
             if options.steps:
-                tally.session.instructions = text_in(
-                    part.holder.get("system") or part.holder.get("instructions")
-                )
-            follower = followers[session] = Follower(tally, unique_ids=part.format in UNIQUE_IDS)
-        follower.take(entry)
-    return list(followers.values())
+                # Anthropic and Responses requests hold the system prompt beside the messages.
+                system_prompt = part.container.get("system") or part.container.get("instructions")
+                tally.session.instructions = text_in(system_prompt)
+            checkers[session] = TranscriptChecker(tally, needs_unique_ids=part.format in NEEDS_UNIQUE_IDS)
+        checkers[session].check(entry)
+    return list(checkers.values())

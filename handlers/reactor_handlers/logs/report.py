@@ -15,7 +15,7 @@ class LogError(ReactorError):
 
 
 class NothingToReplay(LogError):
-    """A file is in none of the formats."""
+    """A file is in none of the formats. In a folder, such a file is counted and is no error."""
 
 
 class Step(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Step(Struct, frozen=True):
         time: Seconds since the epoch, if the log says.
         source: The state before it.
         event: Its name.
-        target: The state after it, or after replay found its footing again.
+        target: The state after it, or after a problem the state from which replay carries on.
         kind: `transition`; `stale`, `ignored` or `aborted` if it took no row; `problem` if it is one.
         data: The event's data, if the log has it, such as a `Reply` or a `ToolResult`.
         messages: What it added to the conversation. A batch's results enter together, when it closes.
@@ -56,8 +56,12 @@ class Problem(Struct, frozen=True):
     """Something that makes a session invalid.
 
     Attributes:
-        where: The place of the event that is not valid.
-        expected: The events that would have been.
+        where: The place of the event that is not valid, such as `line 14`.
+        state: The state that the session was in.
+        event: The event's name.
+        call_id: The id of the tool call concerned, if there is one.
+        message: What is wrong, in words.
+        expected: The events that would have been valid.
         step: Its index in the session's steps.
         call_where: The place of a call that was left unanswered.
     """
@@ -79,7 +83,14 @@ FindingKind = Literal[
 
 
 class Finding(Struct, frozen=True):
-    """Something worth a look that leaves a session valid. `step` is an index in its steps."""
+    """Something worth a look that leaves a session valid.
+
+    Attributes:
+        kind: What sort of thing it is, such as `timeout` or `repeat`.
+        where: Its place in the file, such as `line 14`.
+        message: What happened, in words.
+        step: Its index in the session's steps.
+    """
 
     kind: FindingKind
     where: str
@@ -99,11 +110,23 @@ class SessionReport(Struct, kw_only=True):
     """One session of a log. The counts cover all of it, also past a problem.
 
     Attributes:
+        id: The id that the log gives it, or else its position in the file, from `0`.
+        file: The name of the file that it was read from.
+        format: The log's format, such as `journal` or `openai-chat`.
         state: Where it ends, or `INVALID`.
+        valid: Whether it has no problems.
         complete: False if the log starts in mid-session or has gaps.
+        turns: How many turns were started.
+        tool_calls: How many tool calls were made.
+        tool_results: How many tool results there are, including any that match no call.
         events: How many steps it has, whether or not they were kept.
         seconds: From its first event to its last, if the log has times.
-        finding_counts: Findings by kind. `findings` lists only the first 100 of each kind.
+        usage: The tokens spent, if the log says.
+        problems: What makes it invalid, in order.
+        findings: What is worth a look, in order. Only the first 100 of each kind are listed.
+        finding_counts: How many findings there are of each kind, listed or not.
+        seconds_by_state: The time spent in each state, if the log has times.
+        tools: By tool name, the number of `calls` and `failures`, and the `seconds` that they took.
         machine: The table that it was checked against, if there was one.
         instructions: The system prompt, if the log has it and steps were kept.
         history: The messages that it began with, if steps were kept.
@@ -162,8 +185,8 @@ class Report(Struct):
     Attributes:
         sessions: In the order of the files, and of their first events.
         skipped: How many lines and records of each kind were no part of any session.
-        warnings: What was passed over and might matter, such as a torn last line.
-        errors: Why each file that could not be read could not, when there were several.
+        warnings: What was skipped and might matter, such as a torn last line.
+        errors: One message for each file that could not be read, when others could.
     """
 
     sessions: list[SessionReport] = []
@@ -184,7 +207,11 @@ class Report(Struct):
 
     def worst_first(self) -> list[SessionReport]:
         """The sessions with the most problems first, then those with the most findings."""
-        return sorted(self.sessions, key=lambda s: (-len(s.problems), -sum(s.finding_counts.values())))
+
+        def severity(session: SessionReport) -> tuple[int, int]:
+            return len(session.problems), sum(session.finding_counts.values())
+
+        return sorted(self.sessions, key=severity, reverse=True)
 
     def only(self) -> SessionReport:
         """The one session. Raises `LogError` if there are more."""

@@ -9,63 +9,92 @@ from reactor_handlers.logs.report import SessionReport, Step
 from reactor_handlers.logs.tally import Tally
 
 
-class RowFollower:
-    """Follows one session, as the states that it may be in. The first of them is the one reported."""
+class RowChecker:
+    """Checks one session's events, which a reader passes in one at a time.
+
+    Without data, no guard can be run, so an event with several rows may have led to several states. The
+    checker therefore tracks every state that the session may be in, as one does to simulate an NFA.
+
+    Attributes:
+        tally: Where steps and problems are counted.
+        states: The possible states. The first is the one reported. It is empty if the state is unknown.
+    """
 
     def __init__(self, tally: Tally, machine: Machine[Any] | None, state: str | None) -> None:
-        self.tally, self._machine = tally, machine
+        self.tally = tally
         self.states = [] if state is None else [state]
+        self._machine = machine
 
-    def take_name(self, event: str, time: float | None) -> None:
-        """An event known only by name."""
+    def check_name(self, event: str, time: float | None) -> None:
+        """Check an event that is known only by its name."""
         assert self._machine
-        sources, routes = self.states, self._machine.routes
-        source, kind = sources[0], "transition"
-        if taken := [route for state in sources for route in routes.get((state, event), ())]:
-            source, self.states = taken[0].source, list(dict.fromkeys(route.target for route in taken))
+        routes = self._machine.routes
+        matching = [route for state in self.states for route in routes.get((state, event), ())]
+        if matching:
+            kind = "transition"
+            source = matching[0].source
+            possible = [route.target for route in matching]
         else:
-            self._decline(source, event)
-            # Either this event is a stray, or some before it are missing.
-            onward = [route.target for (_, name), found in routes.items() if name == event for route in found]
-            kind, self.states = "problem", list(dict.fromkeys([*onward, *sources]))
+            kind = "problem"
+            source = self.states[0]
+            self._report_declined(source, event)
+            # Either some events before this one are missing, or it is spurious. Allow for both, so that one
+            # mistake in the log is one problem.
+            targets = [route.target for (_, name), rows in routes.items() if name == event for route in rows]
+            possible = [*targets, *self.states]
+        self.states = list(dict.fromkeys(possible))
+
         session = self.tally.session
-        session.turns += event == "user_message"
-        session.tool_calls += event == "tool_needed"
-        session.tool_results += event == "tool_result"
+        if event == "user_message":
+            session.turns += 1
+        elif event == "tool_needed":
+            session.tool_calls += 1
+        elif event == "tool_result":
+            session.tool_results += 1
         self._count(Step(self.tally.number, self.tally.where, time, source, event, self.states[0], kind))
 
-    def take_step(self, step: Step) -> None:
-        """An event that says which states it went between."""
-        machine, source, event = self._machine, step.source, step.event
-        known = len(self.tally.session.problems)
-        if self.states and source != self.states[0]:
-            message = f"{event!r} starts from {source}, but the session was in {self.states[0]}"
-            self.tally.problem(self.states[0], event, message, self._expected(self.states[0]))
-        elif machine and step.kind == "transition":
-            targets = [route.target for route in machine.routes.get((source, event), ())]
-            if not targets:
-                self._decline(source, event)
-            elif step.target not in targets:
-                ways = " or ".join(dict.fromkeys(targets))
-                message = f"{event!r} leads from {source} to {ways}, not to {step.target}"
-                self.tally.problem(source, event, message, self._expected(source))
+    def check_step(self, step: Step) -> None:
+        """Check an event whose source and target states are known. Replay carries on from its target."""
+        problems = self.tally.session.problems
+        problems_before = len(problems)
+        if self.states and step.source != self.states[0]:
+            state = self.states[0]
+            message = f"{step.event!r} starts from {step.source}, but the session was in {state}"
+            self.tally.add_problem(state, step.event, message, self.expected_in(state))
+        elif self._machine and step.kind == "transition":
+            self._check_row(self._machine, step)
+        if len(problems) > problems_before:
+            step = replace(step, kind="problem")
         self.states = [step.target]
-        self._count(step if len(self.tally.session.problems) == known else replace(step, kind="problem"))
+        self._count(step)
+
+    def expected_in(self, state: str) -> list[str]:
+        """The events that have a row in this state, if the table is known."""
+        if self._machine is None:
+            return []
+        return [str(event) for event in self._machine.expected(state)]
 
     def close(self) -> SessionReport:
         return self.tally.close(self.states[0] if self.states else "")
 
-    def _decline(self, state: str, event: str) -> None:
-        expected = self._expected(state)
-        self.tally.problem(state, event, str(EventDeclined(state, event, expected)), expected)
+    def _check_row(self, machine: Machine[Any], step: Step) -> None:
+        source, event = step.source, step.event
+        targets = [route.target for route in machine.routes.get((source, event), ())]
+        if not targets:
+            self._report_declined(source, event)
+        elif step.target not in targets:
+            allowed = " or ".join(dict.fromkeys(targets))
+            message = f"{event!r} leads from {source} to {allowed}, not to {step.target}"
+            self.tally.add_problem(source, event, message, self.expected_in(source))
 
-    def _expected(self, state: str) -> list[str]:
-        return [str(event) for event in self._machine.expected(state)] if self._machine else []
+    def _report_declined(self, state: str, event: str) -> None:
+        expected = self.expected_in(state)
+        self.tally.add_problem(state, event, str(EventDeclined(state, event, expected)), expected)
 
     def _count(self, step: Step) -> None:
         if step.kind == "stale":
-            self.tally.stale()
+            self.tally.count_stale_step()
         else:
-            self.tally.event(step.time, step.source, step.event)
-        if self.tally.keeps:
+            self.tally.count_step(step.time, step.source, step.event)
+        if self.tally.keeps_steps:
             self.tally.session.steps.append(step)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from reactor import Conversation, Machine, Message, Usage, core
+from reactor import Conversation, Message, Usage, core
 from reactor_handlers.logs.report import (
     INVALID,
     Finding,
@@ -16,10 +16,10 @@ from reactor_handlers.logs.report import (
     ToolTotals,
 )
 
-LISTED_FINDINGS = 100
-REPEATS = 3
-_REMEMBERED_CALLS = 10_000
-_NOTABLE: dict[str, FindingKind] = {
+LISTED_FINDINGS = 100  # Of each kind, in one session.
+REPEATS = 3  # This many identical calls in one turn are a finding.
+_REMEMBERED_CALLS = 10_000  # Bounds the memory spent on spotting them.
+_FINDING_OF_EVENT: dict[str, FindingKind] = {
     "interrupt": "interrupt",
     "timeout": "timeout",
     "tool_timeout": "timeout",
@@ -39,86 +39,115 @@ _NOTABLE: dict[str, FindingKind] = {
     "compacted": "compaction",
     "rewind": "rewind",
 }
-_canonical = msgspec.json.Encoder(order="deterministic").encode
+_canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
 class Tally:
-    """A reader sets `number` to each record's place, and then says what happened there."""
+    """Builds one `SessionReport`. It owns the report, and the calls that are waiting for a result.
 
-    __slots__ = ("_began", "_open", "_repeats", "_time", "keeps", "number", "session", "unit")
+    For each event, a reader sets `number`, reports the event's problems, calls and results, and then calls
+    `count_step`. The order matters: a problem or finding points at the step that is counted next.
 
-    def __init__(self, session: SessionReport, unit: str, keeps: bool) -> None:
-        self.session, self.unit, self.keeps = session, unit, keeps
+    Attributes:
+        session: The report so far.
+        unit: What `number` counts, such as `line` or `message`.
+        number: The place in the file of the current event.
+        keeps_steps: Whether the reader is to append each step to `session.steps`.
+    """
+
+    __slots__ = (
+        "_first_time", "_latest_time", "_open_calls", "_repeats", "keeps_steps", "number", "session", "unit",
+    )  # fmt: skip
+
+    def __init__(self, session: SessionReport, unit: str, keeps_steps: bool) -> None:
+        self.session = session
+        self.unit = unit
         self.number = 0
-        self._began: float | None = None
-        self._time: float | None = None
-        self._open: dict[str, tuple[str, float | None]] = {}
+        self.keeps_steps = keeps_steps
+        self._first_time: float | None = None
+        self._latest_time: float | None = None
+        # By call id: the tool's name, and the time of the call.
+        self._open_calls: dict[str, tuple[str, float | None]] = {}
+        # By a hash of the tool's name and the arguments: how often this turn has made that call.
         self._repeats: dict[int, int] = {}
 
     @property
     def where(self) -> str:
         return f"{self.unit} {self.number}"
 
-    def event(self, time: float | None, source: str, event: str, data: Any = None) -> None:
-        """Count a step. Its problems and its calls are told before it."""
-        session, last = self.session, self._time
+    def start_clock(self, time: float) -> None:
+        """Set when the session began, for a log that says so before its first step."""
+        self._first_time = self._latest_time = time
+
+    def count_step(self, time: float | None, source: str, event: str, data: Any = None) -> None:
+        """Count a step, and charge the time since the last one to the state `source`."""
+        session = self.session
         if time is not None:
-            if last is None:
-                self._began = self._time = time
-            elif time > last:
+            latest = self._latest_time
+            if latest is None:
+                self.start_clock(time)
+            elif time > latest:  # A log's clock may run backwards.
                 by_state = session.seconds_by_state
-                by_state[source] = by_state.get(source, 0.0) + time - last
-                self._time = time
-        if event in _NOTABLE:
-            self.finding(_NOTABLE[event], f"{event} in {source}{self._detail(data)}")
+                by_state[source] = by_state.get(source, 0.0) + time - latest
+                self._latest_time = time
+        if event in _FINDING_OF_EVENT:
+            self.add_finding(_FINDING_OF_EVENT[event], f"{event} in {source}{self._detail(data)}")
         session.events += 1
 
-    def stale(self) -> None:
+    def count_stale_step(self) -> None:
+        """Count a late event from cancelled work. It takes no time and is no finding."""
         self.session.events += 1
 
-    def turn(self) -> None:
+    def count_turn(self) -> None:
         self.session.turns += 1
         self._repeats.clear()
 
-    def called(self, call_id: str, name: str, arguments: Any, time: float | None) -> None:
+    def count_call(self, call_id: str, name: str, arguments: Any, time: float | None) -> None:
+        """Count a tool call, and wait for its result. `arguments` is None if the log does not have them."""
         session = self.session
         session.tool_calls += 1
-        if (totals := session.tools.get(name)) is None:
+        totals = session.tools.get(name)
+        if totals is None:
             totals = session.tools[name] = ToolTotals()
         totals.calls += 1
-        self._open[call_id] = name, time
-        if arguments is not None:
-            repeats = self._repeats
-            if len(repeats) > _REMEMBERED_CALLS:
-                repeats.clear()
-            key = hash((name, _canonical(arguments)))
-            repeats[key] = count = repeats.get(key, 0) + 1
-            if count == REPEATS:
-                self.finding("repeat", f"{name} is called {REPEATS} times in a turn with the same arguments")
+        self._open_calls[call_id] = name, time
+        if arguments is None:
+            return
+        repeats = self._repeats
+        if len(repeats) > _REMEMBERED_CALLS:
+            repeats.clear()
+        key = hash((name, _canonical_json(arguments)))
+        count = repeats.get(key, 0) + 1
+        repeats[key] = count
+        if count == REPEATS:
+            self.add_finding("repeat", f"{name} is called {REPEATS} times in a turn with the same arguments")
 
-    def answered(self, call_id: str | None, status: str, time: float | None) -> None:
+    def count_result(self, call_id: str | None, status: str, time: float | None) -> None:
+        """Count a tool result. If it answers an open call, it adds to that tool's totals."""
         self.session.tool_results += 1
-        if call_id is not None and (call := self._open.pop(call_id, None)):
-            name, since = call
-            totals = self.session.tools[name]
-            if time is not None and since is not None and time > since:
-                totals.seconds += time - since
-            if status != "ok":
-                totals.failures += 1
-                if status == "denied":
-                    self.finding("denial", f"call {call_id} ({name}) was denied")
+        if call_id is None or call_id not in self._open_calls:
+            return
+        name, called_at = self._open_calls.pop(call_id)
+        totals = self.session.tools[name]
+        if time is not None and called_at is not None and time > called_at:
+            totals.seconds += time - called_at
+        if status != "ok":
+            totals.failures += 1
+        if status == "denied":
+            self.add_finding("denial", f"call {call_id} ({name}) was denied")
 
     def open_calls(self) -> list[str]:
-        return list(self._open)
+        """The ids of the calls that have no result yet."""
+        return list(self._open_calls)
 
-    def abandon(self, call_id: str) -> None:
+    def abandon_call(self, call_id: str) -> None:
         """Stop waiting for a result that the log does not have."""
-        self._open.pop(call_id, None)
+        self._open_calls.pop(call_id, None)
 
-    def spend(self, usage: Usage | None) -> None:
+    def add_usage(self, usage: Usage | None) -> None:
         self.session.usage += usage
 
-    def problem(
+    def add_problem(
         self,
         state: str,
         event: str,
@@ -128,54 +157,72 @@ class Tally:
         call_where: str | None = None,
     ) -> None:
         step = self.session.events
-        found = Problem(self.where, str(state), event, call_id, message, tuple(expected), step, call_where)
-        self.session.problems.append(found)
+        problem = Problem(self.where, str(state), event, call_id, message, tuple(expected), step, call_where)
+        self.session.problems.append(problem)
 
-    def finding(self, kind: FindingKind, message: str) -> None:
+    def add_finding(self, kind: FindingKind, message: str, step: int | None = None) -> None:
+        """Add a finding about the step with this index, or by default the one that is counted next."""
         session = self.session
-        count = session.finding_counts[kind] = session.finding_counts.get(kind, 0) + 1
+        count = session.finding_counts.get(kind, 0) + 1
+        session.finding_counts[kind] = count
+        if step is None:
+            step = session.events
         if count <= LISTED_FINDINGS:
-            session.findings.append(Finding(kind, self.where, message, session.events))
+            session.findings.append(Finding(kind, self.where, message, step))
 
     def close(self, state: str) -> SessionReport:
+        """Finish the report of a session whose log ends in `state`."""
         session = self.session
-        session.events -= 1  # What is still open belongs to the last step.
-        for call_id, (name, _) in self._open.items():
-            self.finding("open_call", f"call {call_id} ({name}) has no result yet")
-        session.events += 1
+        last_step = session.events - 1
+        for call_id, (name, _) in self._open_calls.items():
+            self.add_finding("open_call", f"call {call_id} ({name}) has no result yet", last_step)
         session.valid = not session.problems
         session.state = str(state) if session.valid else INVALID
-        if self._time is not None and self._began is not None:
-            session.seconds = self._time - self._began
+        if self._latest_time is not None and self._first_time is not None:
+            session.seconds = self._latest_time - self._first_time
         return session
 
     def _detail(self, data: Any) -> str:
-        if isinstance(data, str) and data in self._open:
-            return f": call {data} ({self._open[data][0]})"
-        reason = data if isinstance(data, str) else getattr(data, "reason", None)
-        return f": {reason[:300]}" if isinstance(reason, str) and reason else ""
+        """The end of a finding's message. An event's data may be a call id, a reason, or hold a reason."""
+        if not isinstance(data, str):
+            reason = getattr(data, "reason", None)
+        elif data in self._open_calls:
+            name, _ = self._open_calls[data]
+            return f": call {data} ({name})"
+        else:
+            reason = data
+        if isinstance(reason, str) and reason:
+            return f": {reason[:300]}"
+        return ""
 
 
-def new_session(id: str, file: str, format: str, machine: Machine[Any] | None) -> SessionReport:
-    return SessionReport(id=id, file=file, format=format, state="", machine=machine)
-
-
-def step_of(
+def report_step(
     number: int, where: str, time: float | None, before: core.Snapshot[Any], taken: core.Step[Any]
 ) -> Step:
-    """A step of the core, as a report keeps it."""
+    """A step of the core, as a report keeps it: what changed, rather than the whole snapshot."""
     old, new = before.context, taken.snapshot.context
     added: tuple[Message, ...] = ()
     outcomes: tuple[str, ...] = ()
     dropped = 0
     if isinstance(new, Conversation):
         count = len(old.messages)
-        # An interrupt cuts the last reply down to what was delivered.
-        dropped = int(count > 0 and new.messages[count - 1 : count] != [old.messages[-1]])
+        # An interrupt cuts the last reply down to what was delivered: it is dropped, and added again.
+        if count > 0 and new.messages[count - 1 : count] != [old.messages[-1]]:
+            dropped = 1
         added = tuple(new.messages[count - dropped :])
         outcomes = tuple(ending.outcome for ending in new.endings[len(old.endings) :])
-    event = taken.event
     return Step(
-        number, where, time, str(before.state), str(event.name), str(taken.snapshot.state), taken.kind,
-        event.data, added, dropped, taken.start, taken.cancel, outcomes,
-    )  # fmt: skip
+        number=number,
+        where=where,
+        time=time,
+        source=str(before.state),
+        event=str(taken.event.name),
+        target=str(taken.snapshot.state),
+        kind=taken.kind,
+        data=taken.event.data,
+        messages=added,
+        dropped=dropped,
+        started=taken.start,
+        ended=taken.cancel,
+        outcomes=outcomes,
+    )

@@ -1,5 +1,20 @@
-"""Takes a transcript's entries through the turn table, and goes on after each that it will not take."""
+"""Steps a transcript through the agent's turn table, and carries on after each problem.
 
+A transcript holds messages, and the table takes events. Most messages are one event each:
+
+    a user's message   user_message, or notice if a harness wrote it
+    a reply            tool_needed if it has calls, or else ready_to_respond and later response_sent
+    a tool result      tool_result
+
+The table also needs events that no transcript records, such as `message_accepted`. They are applied without
+being counted, so they are not steps of the report.
+
+There are two kinds of problem. A result may match no open call: it is reported, and the table never sees it.
+Or something else may come while calls are open: each is reported, and answered with an `unknown` result, so
+that the table can go on.
+"""
+
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
@@ -7,258 +22,374 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from reactor import FIVE_ROWS, Agent, Event, Message, Reply, ToolCall, ToolResult, Usage, UserMessage, core
-from reactor_handlers.logs.entries import Entry, Happening, Rewind
+from reactor_handlers.logs.entries import Entry, LogEvent, Rewind
 from reactor_handlers.logs.report import SessionReport, Step
-from reactor_handlers.logs.tally import Tally, step_of
+from reactor_handlers.logs.tally import Tally, report_step
 
 NO_RESULT = "No result was recorded for this call. It may or may not have taken effect."
 TABLE = Agent.machine
-_DATA = TABLE.data_types
-_REMEMBERED = 1000
 
-# The table starts a turn only with a message and ends one only with a reply. A transcript may have neither.
-_GO_ON, _SILENCE = UserMessage(source="replay"), Reply()
-_NO_LIMITS = {"max_steps": None, "token_budget": None, "max_parallel_tools": None, "model_retries": 0}
-_SEED: Any = msgspec.convert({"settings": {"limits": _NO_LIMITS}}, TABLE.context_type)
-_TRAITS = msgspec.convert({"limits": {}, "tools": {"": {}}}, _DATA["resumed"]).tools[""]
+# These bound memory. Past them, the oldest closed call is forgotten, and so is the conversation unless steps
+# are kept.
+_MAX_CLOSED_CALLS = 1000
+_MAX_MESSAGES = 1000
+
+# The table starts a turn only with a message and ends one only with a reply. A transcript may have neither,
+# so these stand in. They are recognised by identity, and left out of the report.
+_PLACEHOLDER_MESSAGE = UserMessage(source="replay")
+_PLACEHOLDER_REPLY = Reply()
+
+# The classes of the table's context and event data are not public. What is public is that a machine declares
+# them (`context_type`, `data_types`), and their field names, which are part of the journal's format. So they
+# are built here as they are when a journal is read: from the stored form, by the declared type.
+#
+# This is the context that a journal's header would hold for an agent that has no limits, and that takes a
+# call of any tool ("*").
+_INITIAL_CONTEXT: Any = msgspec.convert(
+    {
+        "settings": {
+            "limits": {
+                "max_steps": None,
+                "token_budget": None,
+                "max_parallel_tools": None,
+                "model_retries": 0,
+            },
+            "tools": {"*": {}},
+        }
+    },
+    TABLE.context_type,
+)
 
 
-class Call(Struct):
-    """A call as the transcript has it. `id` is the table's, which is unique."""
+def _event_data(event: str, **fields: Any) -> Any:
+    """The data of one of the table's events, from the fields that its journal record would have."""
+    return TABLE.data_types[event](**fields)
+
+
+class RecordedCall(Struct):
+    """A tool call in a transcript.
+
+    Attributes:
+        call: The call as it was written. Its id may be missing or repeated.
+        unique_id: The id that the table gave it.
+        entry: The reply, or the part of one, that holds it.
+        result: Its result, if that came in time.
+        problem: If it was reported as never answered, that problem's index in the session's problems.
+    """
 
     call: ToolCall
-    id: str
+    unique_id: str
     entry: Entry
     result: Entry | None = None
     problem: int | None = None
 
 
-class Stray(Struct):
-    """A result that answers no open call."""
+class UnmatchedResult(Struct):
+    """A result that answers no open call.
+
+    Attributes:
+        kind: `orphan` if no call before it has its id, `duplicate` if that call has a result already, and
+            `late` if that call was reported as never answered.
+        call: The earlier call, unless it is an orphan.
+    """
 
     entry: Entry
     call_id: str
-    kind: Literal["orphan", "second", "late"]
-    call: Call | None
+    kind: Literal["orphan", "duplicate", "late"]
+    call: RecordedCall | None
 
 
-class Follower:
-    """Follows one session. If its tally keeps steps, `batches` and `strays` say how its results pair up."""
+class TranscriptChecker:
+    """Checks one session. It owns the table's snapshot, and pairs results with calls.
 
-    def __init__(self, tally: Tally, *, unique_ids: bool = False) -> None:
-        self.tally, self._unique_ids = tally, unique_ids
-        self.batches: list[tuple[Entry, list[Call]]] = []
-        self.strays: list[Stray] = []
-        self._snapshot = core.begin(TABLE, _SEED, 0.0).snapshot
-        self._open: list[Call] = []
-        self._closed: dict[str, Call] = {}
+    `replaying.check_transcript` passes it each entry. If the tally keeps steps, it also fills in `batches`
+    and `unmatched`, from which a repair is worked out.
+
+    Attributes:
+        tally: Where steps and problems are counted.
+        batches: Each reply that has calls, with those calls.
+        unmatched: The results that answered no open call.
+    """
+
+    def __init__(self, tally: Tally, *, needs_unique_ids: bool = False) -> None:
+        self.tally = tally
+        self.batches: list[tuple[Entry, list[RecordedCall]]] = []
+        self.unmatched: list[UnmatchedResult] = []
+        self._needs_unique_ids = needs_unique_ids
+        self._snapshot = core.begin(TABLE, _INITIAL_CONTEXT, 0.0).snapshot
+        self._open_calls: list[RecordedCall] = []
+        # By the id as written, oldest first.
+        self._closed_calls: dict[str, RecordedCall] = {}
+        # For rewinds: each entry's record number, and how many messages there were after it.
         self._lengths: list[tuple[int, int]] = []
         self._time: float | None = None
-        self._goes_on = False
+        self._last_reply_continues_turn = False
 
-    def take(self, entry: Entry) -> None:
+    def check(self, entry: Entry) -> None:
+        """Take the session's next entry."""
         item, tally = entry.item, self.tally
         if isinstance(item, Usage):
-            return tally.spend(item)
+            tally.add_usage(item)
+            return
         if isinstance(item, UserMessage) and item.source == "system" and not tally.session.events:
-            if tally.keeps:
-                tally.session.instructions = "\n\n".join(
-                    filter(None, (tally.session.instructions, item.text))
-                )
-            return None
-        happening = item.event if isinstance(item, Happening) else None
-        if self._snapshot.state == "RESPONDING" and happening != "interrupt":
-            self._finish_reply(isinstance(item, Reply) or (self._goes_on and happening != "response_sent"))
-        tally.number, self._time = entry.record.number, entry.time
+            if tally.keeps_steps:
+                texts = (tally.session.instructions, item.text)
+                tally.session.instructions = "\n\n".join(text for text in texts if text)
+            return
+        # This step belongs to the last reply, so it is taken before the place and the time move on.
+        if self._snapshot.state == "RESPONDING":
+            self._leave_responding(item)
+
+        tally.number = entry.record.number
+        self._time = entry.time
         if isinstance(item, ToolResult):
-            self._result(item, entry)
+            self._on_result(item, entry)
         elif isinstance(item, Reply):
-            self._reply(item, entry)
+            self._on_reply(item, entry)
         elif isinstance(item, UserMessage):
-            self._message(item)
+            self._on_message(item)
         elif isinstance(item, Rewind):
-            self._rewind(item.number)
+            self._on_rewind(item.number)
         else:
-            self._happen(item)
-        count = len(self._snapshot.context.messages)
-        if tally.keeps:
-            self._lengths.append((tally.number, count))
-        elif count > _REMEMBERED and self._snapshot.state in ("IDLE", "THINKING"):
-            self._forget()
-        return None
+            self._on_log_event(item)
+
+        length = len(self._snapshot.context.messages)
+        if tally.keeps_steps:
+            self._lengths.append((tally.number, length))
+        elif length > _MAX_MESSAGES and self._snapshot.state in ("IDLE", "THINKING"):
+            self._forget_messages()
 
     def close(self) -> SessionReport:
         if self._snapshot.state == "RESPONDING":
-            self._finish_reply(self._goes_on)
+            self._send_response(self._last_reply_continues_turn)
         return self.tally.close(self._snapshot.state)
 
-    def _message(self, message: UserMessage) -> None:
-        event = "notice" if message.source else "user_message"
-        self._require(event)
-        if not message.source:
-            self.tally.turn()
-        self._accept(message, "note" if message.source else "steer")
-        self._step(event, message)
+    # Messages and replies
 
-    def _reply(self, reply: Reply, entry: Entry) -> None:
+    def _on_message(self, message: UserMessage) -> None:
+        event = "notice" if message.source else "user_message"
+        self._close_calls_blocking(event)
+        if message.source:
+            self._accept(message, "note")
+        else:
+            self.tally.count_turn()
+            self._accept(message, "steer")
+        self._apply_and_count(event, message)
+
+    def _on_reply(self, reply: Reply, entry: Entry) -> None:
         event = "tool_needed" if reply.tool_calls else "ready_to_respond"
         if self._snapshot.state == "IDLE":
-            self.tally.turn()
-            self._accept(_GO_ON, "steer")
-            self._step("notice")
-        self._require(event)
-        settings = self._snapshot.context.settings
-        if new := {call.name: _TRAITS for call in reply.tool_calls if call.name not in settings.tools}:
-            self._move("resumed", replace(settings, tools=settings.tools | new))
-        before, taken = self._snapshot, self._move(event, reply)
-        parts = [part for part in entry.parts or [entry] for _ in getattr(part.item, "tool_calls", ())]
-        for call, opened, part in zip(reply.tool_calls, taken.snapshot.context.calls, parts, strict=True):
-            self._open.append(Call(call, opened.call.id, part))
-            self.tally.called(opened.call.id, call.name, call.arguments, part.time)
-            if self._unique_ids and opened.call.id != call.id:
-                self.tally.finding("reused_id", f"call id {call.id!r} is not unique; repair gives it another")
-        if self.tally.keeps and self._open:
-            self.batches.append((entry, list(self._open)))
-        self.tally.spend(reply.usage)
-        self._goes_on = entry.goes_on
+            self.tally.count_turn()
+            self._accept(_PLACEHOLDER_MESSAGE, "steer")
+            self._apply_and_count("notice")
+        self._close_calls_blocking(event)
+        before = self._snapshot
+        taken = self._apply(event, reply)
+
+        parts = entry.parts or (entry,)
+        part_of_each_call = [part for part in parts for _ in getattr(part.item, "tool_calls", ())]
+        opened_calls = taken.snapshot.context.calls
+        for call, opened, part in zip(reply.tool_calls, opened_calls, part_of_each_call, strict=True):
+            unique_id = opened.call.id
+            self._open_calls.append(RecordedCall(call, unique_id, part))
+            self.tally.count_call(unique_id, call.name, call.arguments, part.time)
+            if self._needs_unique_ids and unique_id != call.id:
+                message = f"call id {call.id!r} is not unique; repair gives it another"
+                self.tally.add_finding("reused_id", message)
+        if self.tally.keeps_steps and self._open_calls:
+            self.batches.append((entry, list(self._open_calls)))
+        self.tally.add_usage(reply.usage)
+        self._last_reply_continues_turn = entry.continues_turn
         self._count(before, taken)
 
-    def _finish_reply(self, goes_on: bool) -> None:
-        if goes_on:
-            self._accept(_GO_ON, "steer")
-        before, taken = self._snapshot, self._move("response_sent")
-        self._count(before, replace(taken, start=self._move("notice").start) if goes_on else taken)
+    def _leave_responding(self, following: Message | LogEvent | Rewind) -> None:
+        """Decide, from what follows a reply without calls, whether that reply ended the turn."""
+        event = following.event if isinstance(following, LogEvent) else None
+        if event == "interrupt":
+            return  # The table has a row for it in RESPONDING.
+        if event == "response_sent":
+            self._send_response(continues_turn=False)
+        else:
+            self._send_response(isinstance(following, Reply) or self._last_reply_continues_turn)
 
-    def _result(self, result: ToolResult, entry: Entry) -> None:
-        call = next((each for each in self._open if each.call.id == result.call_id), None)
-        self.tally.answered(call.id if call else None, result.status, entry.time)
+    def _send_response(self, continues_turn: bool) -> None:
+        if continues_turn:
+            # A message that is waiting when the response is sent keeps the turn going.
+            self._accept(_PLACEHOLDER_MESSAGE, "steer")
+        before = self._snapshot
+        taken = self._apply("response_sent")
+        if continues_turn:
+            # The placeholder's own step is not counted, so this one shows the model call that it starts.
+            taken = replace(taken, start=self._apply("notice").start)
+        self._count(before, taken)
+
+    # Calls and results
+
+    def _on_result(self, result: ToolResult, entry: Entry) -> None:
+        call = next((each for each in self._open_calls if each.call.id == result.call_id), None)
         if call is None:
-            return self._stray(result, entry)
+            self.tally.count_result(None, result.status, entry.time)
+            self._report_unmatched(result, entry)
+            return
+        self.tally.count_result(call.unique_id, result.status, entry.time)
         call.result = entry
-        self._close(call)
-        return self._step("tool_result", replace(result, call_id=call.id, name=call.call.name))
+        self._close_call(call)
+        self._apply_and_count("tool_result", replace(result, call_id=call.unique_id, name=call.call.name))
 
-    def _stray(self, result: ToolResult, entry: Entry) -> None:
-        call_id, state, problems = result.call_id, self._snapshot.state, self.tally.session.problems
-        call = self._closed.get(call_id)
-        stray = Stray(entry, call_id, "orphan", call)
-        message = f"the result for {call_id or '(no id)'} has no call before it"
-        if call and call.problem is not None:
-            stray.kind, message = "late", f"the result for {_named(call)} comes too late"
-            late = f"{_named(call)} was not answered until {self.tally.where}"
-            problems[call.problem], call.problem = replace(problems[call.problem], message=late), None
-        elif call:
-            stray.kind, message = "second", f"{_named(call)} is answered a second time"
-        self.tally.problem(state, "tool_result", message, FIVE_ROWS.expected(state), call_id)
-        self._count_other(state, "tool_result", "problem", result)
-        if self.tally.keeps:
-            self.strays.append(stray)
-
-    def _require(self, event: str) -> None:
-        """If the table has no row for the event, calls are open: report them, and answer them."""
+    def _report_unmatched(self, result: ToolResult, entry: Entry) -> None:
+        call_id = result.call_id
+        call = self._closed_calls.get(call_id)
+        unmatched = UnmatchedResult(entry, call_id, "orphan", call)
+        if call is None:
+            message = f"the result for {call_id or '(no id)'} has no call before it"
+        elif call.problem is None:
+            unmatched.kind = "duplicate"
+            message = f"{_describe(call)} is answered a second time"
+        else:
+            unmatched.kind = "late"
+            message = f"the result for {_describe(call)} comes too late"
+            # The earlier problem says "never answered", which has turned out to be untrue.
+            problems = self.tally.session.problems
+            corrected = f"{_describe(call)} was not answered until {self.tally.where}"
+            problems[call.problem] = replace(problems[call.problem], message=corrected)
+            call.problem = None
         state = self._snapshot.state
+        self.tally.add_problem(state, "tool_result", message, FIVE_ROWS.expected(state), call_id)
+        self._count_without_table(state, "tool_result", "problem", result)
+        if self.tally.keeps_steps:
+            self.unmatched.append(unmatched)
+
+    def _close_calls_blocking(self, event: str) -> None:
+        """If the table has no row for `event`, it is because calls are open. Report them, and answer them."""
+        before, tally = self._snapshot, self.tally
+        state = before.state
         if (state, event) in TABLE.routes:
             return
-        for call in self._open:
-            call.problem = len(self.tally.session.problems)
-            message = f"{_named(call)} was never answered"
-            made = f"{self.tally.unit} {call.entry.record.number}"
-            self.tally.problem(state, event, message, FIVE_ROWS.expected(state), call.call.id, made)
-        before = self._snapshot
-        for call in list(self._open):
-            self._close(call)
-            self.tally.abandon(call.id)
-            taken = self._move("tool_result", ToolResult(call.id, NO_RESULT, "unknown", call.call.name))
-        refused = replace(taken, event=Event(event), cancel=tuple(before.plan.jobs))
-        self._count(before, refused, "problem")
+        for call in list(self._open_calls):
+            call.problem = len(tally.session.problems)
+            message = f"{_describe(call)} was never answered"
+            call_where = f"{tally.unit} {call.entry.record.number}"
+            tally.add_problem(state, event, message, FIVE_ROWS.expected(state), call.call.id, call_where)
+            tally.abandon_call(call.unique_id)
+            self._close_call(call)
+            unknown = ToolResult(call.unique_id, NO_RESULT, "unknown", call.call.name)
+            taken = self._apply("tool_result", unknown)
+        # The report shows all of those results as one step, named for the event that could not be taken.
+        self._count(before, replace(taken, event=Event(event), cancel=tuple(before.plan.jobs)), "problem")
 
-    def _close(self, call: Call) -> None:
-        self._open = [each for each in self._open if each is not call]
-        self._closed.pop(call.call.id, None)
-        # Without its records, which may be large.
-        self._closed[call.call.id] = call if self.tally.keeps else _bare(call)
-        if len(self._closed) > _REMEMBERED:
-            del self._closed[next(iter(self._closed))]
+    def _close_call(self, call: RecordedCall) -> None:
+        self._open_calls = [each for each in self._open_calls if each is not call]
+        closed = self._closed_calls
+        closed.pop(call.call.id, None)  # An id that is used again becomes the newest.
+        closed[call.call.id] = call if self.tally.keeps_steps else _without_content(call)
+        if len(closed) > _MAX_CLOSED_CALLS:
+            oldest = next(iter(closed))
+            del closed[oldest]
 
-    def _happen(self, happening: Happening) -> None:
-        event, state = happening.event, self._snapshot.state
+    # Other events
+
+    def _on_log_event(self, log_event: LogEvent) -> None:
+        event, state = log_event.event, self._snapshot.state
         if event == "response_sent":
-            if state == "THINKING":
-                self._step("ready_to_respond", _SILENCE)
-                self._step(event)
+            if state == "THINKING":  # The harness ended the turn with no final reply.
+                self._apply_and_count("ready_to_respond", _PLACEHOLDER_REPLY)
+                self._apply_and_count(event)
         elif event == "compacted":
             if state == "IDLE":
-                self._step("compact")
-            self._require(event)
-            self._step(event, _DATA[event](happening.text, len(self._snapshot.context.visible)))
+                self._apply_and_count("compact")
+            self._close_calls_blocking(event)
+            visible = len(self._snapshot.context.visible)
+            self._apply_and_count(event, _event_data(event, text=log_event.text, upto=visible))
         elif event == "retry" or state in ("IDLE", "TOOL_CALL"):
-            # The table would answer the open calls, but the harness that wrote this has still to.
-            self._count_other(state, event, "ignored", _DATA["interrupt"](reason=happening.text))
+            # These are only noted. A retry changes nothing, and in IDLE there is no turn to end. In TOOL_CALL
+            # the table would answer the open calls, but the harness has yet to write its own answers.
+            self._count_without_table(
+                state, event, "ignored", _event_data("interrupt", reason=log_event.text)
+            )
         else:
-            self._step(event, _DATA[event](reason=happening.text))
+            self._apply_and_count(event, _event_data(event, reason=log_event.text))
 
-    def _rewind(self, number: int) -> None:
-        before = self._snapshot
-        length = next((length for at, length in reversed(self._lengths) if at <= number), 0)
-        self._lengths = [pair for pair in self._lengths if pair[1] <= length]
-        if self._open:  # The provider never sees this branch again, so its calls need no answer.
+    def _on_rewind(self, number: int) -> None:
+        """Start the table again, with the messages that there were after the record `number`."""
+        before, tally = self._snapshot, self.tally
+        kept = next((length for at, length in reversed(self._lengths) if at <= number), 0)
+        self._lengths = [(at, length) for at, length in self._lengths if length <= kept]
+        if self._open_calls:  # The provider never sees this branch again, so its calls need no answer.
             del self.batches[-1:]
-        while self._open:
-            self.tally.abandon(self._open.pop().id)
+            for call in self._open_calls:
+                tally.abandon_call(call.unique_id)
+            self._open_calls = []
         messages = before.context.messages
-        self._begin(tuple(messages[:length]))
-        self._count_other(before.state, "rewind", "transition", f"back to {self.tally.unit} {number}")
-        if self.tally.keeps:
-            steps, added = self.tally.session.steps, _shown(self._snapshot.context.messages[length:])
-            dropped = len(_shown(messages[length:]))
-            steps[-1] = replace(steps[-1], messages=added, dropped=dropped, ended=tuple(before.plan.jobs))
+        self._restart(tuple(messages[:kept]))
+        self._count_without_table(before.state, "rewind", "transition", f"back to {tally.unit} {number}")
+        if tally.keeps_steps:
+            steps = tally.session.steps
+            steps[-1] = replace(
+                steps[-1],
+                # If the history that is kept ends with open calls, the table has answered them.
+                messages=_without_placeholders(self._snapshot.context.messages[kept:]),
+                dropped=len(_without_placeholders(messages[kept:])),
+                ended=tuple(before.plan.jobs),
+            )
 
-    def _forget(self) -> None:
+    # Stepping the table
+
+    def _forget_messages(self) -> None:
+        """Start the table again with no messages, in the same state, which is IDLE or THINKING."""
         state = self._snapshot.state
-        self._begin(())
+        self._restart(())
         if state == "THINKING":
-            self._accept(_GO_ON, "steer")
-            self._move("notice")
+            self._accept(_PLACEHOLDER_MESSAGE, "steer")
+            self._apply("notice")
 
-    def _begin(self, history: tuple[Message, ...]) -> None:
-        self._snapshot = core.begin(TABLE, replace(_SEED, history=history), 0.0).snapshot
+    def _restart(self, history: tuple[Message, ...]) -> None:
+        self._snapshot = core.begin(TABLE, replace(_INITIAL_CONTEXT, history=history), 0.0).snapshot
 
-    def _accept(self, message: UserMessage, mode: str) -> None:
-        self._move("message_accepted", _DATA["message_accepted"](message, mode))
+    def _accept(self, message: UserMessage, mode: Literal["steer", "note"]) -> None:
+        """Queue a message. With `steer` it joins the running turn or starts one. A `note` starts none."""
+        self._apply("message_accepted", _event_data("message_accepted", message=message, mode=mode))
 
-    def _move(self, event: str, data: Any = None) -> core.Step[Any]:
+    def _apply(self, event: str, data: Any = None) -> core.Step[Any]:
+        """Step the table, without counting a step in the report."""
         taken = core.step(TABLE, self._snapshot, Event(event, data), 0.0)
         self._snapshot = taken.snapshot
         return taken
 
-    def _step(self, event: str, data: Any = None) -> None:
-        self._count(self._snapshot, self._move(event, data))
+    def _apply_and_count(self, event: str, data: Any = None) -> None:
+        before = self._snapshot
+        self._count(before, self._apply(event, data))
 
     def _count(self, before: core.Snapshot[Any], taken: core.Step[Any], kind: str = "transition") -> None:
         tally = self.tally
-        tally.event(self._time, before.state, taken.event.name, taken.event.data)
-        if tally.keeps:
-            step = step_of(tally.number, tally.where, self._time, before, taken)
-            data = None if step.data is _SILENCE else step.data
-            tally.session.steps.append(replace(step, kind=kind, data=data, messages=_shown(step.messages)))
+        tally.count_step(self._time, before.state, taken.event.name, taken.event.data)
+        if tally.keeps_steps:
+            step = report_step(tally.number, tally.where, self._time, before, taken)
+            data = None if step.data is _PLACEHOLDER_REPLY else step.data
+            messages = _without_placeholders(step.messages)
+            tally.session.steps.append(replace(step, kind=kind, data=data, messages=messages))
 
-    def _count_other(self, source: str, event: str, kind: str, data: Any) -> None:
-        tally, target = self.tally, self._snapshot.state
-        tally.event(self._time, source, event, data)
-        if tally.keeps:
-            tally.session.steps.append(
-                Step(tally.number, tally.where, self._time, source, event, target, kind, data)
+    def _count_without_table(self, source: str, event: str, kind: str, data: Any) -> None:
+        """Count a step for an event that the table was not given."""
+        tally = self.tally
+        tally.count_step(self._time, source, event, data)
+        if tally.keeps_steps:
+            step = Step(
+                tally.number, tally.where, self._time, source, event, self._snapshot.state, kind, data
             )
+            tally.session.steps.append(step)
 
 
-def _shown(messages: Any) -> tuple[Message, ...]:
-    return tuple(message for message in messages if message is not _GO_ON and message is not _SILENCE)
+def _without_placeholders(messages: Iterable[Message]) -> tuple[Message, ...]:
+    return tuple(
+        each for each in messages if each is not _PLACEHOLDER_MESSAGE and each is not _PLACEHOLDER_REPLY
+    )
 
 
-def _named(call: Call) -> str:
+def _describe(call: RecordedCall) -> str:
     return f"call {call.call.id or '(no id)'} ({call.call.name})"
 
 
-def _bare(call: Call) -> Call:
-    bare = ToolCall(call.call.id, call.call.name)
-    return Call(bare, call.id, Entry(_SILENCE, replace(call.entry.record, value=None)), None, call.problem)
+def _without_content(call: RecordedCall) -> RecordedCall:
+    """A copy that holds no arguments and no records, which may be large."""
+    entry = Entry(_PLACEHOLDER_REPLY, replace(call.entry.record, value=None))
+    return RecordedCall(ToolCall(call.call.id, call.call.name), call.unique_id, entry, problem=call.problem)

@@ -7,11 +7,13 @@ import pytest
 
 from reactor import (
     FIVE_ROWS,
+    DataError,
     Deny,
     Limits,
     Machine,
     MemoryJournal,
     Reactor,
+    Row,
     Usage,
     before_tool,
     load,
@@ -208,3 +210,28 @@ def test_tools_are_still_timed_past_a_refused_record():
     lines = text_of(VirtualClock().run(lambda: record("wait 1 2", "wait 3 4"))).splitlines(keepends=True)
     whole, gapped = read("".join(lines)), read("".join(lines[:1] + lines[2:]))
     assert (gapped.valid, gapped.tools) == (False, whole.tools)
+
+
+@pytest.mark.parametrize("words", ["damaged record: the door", "expected record 7"])
+async def test_a_guards_error_is_a_problem_whatever_its_words(words):
+    def guard(_):
+        raise DataError(words)
+
+    rows = [Row("closed", "open", "ajar"), Row("ajar", "close", "closed", guard=guard)]
+    header, *records = text_of(await door_run()).splitlines(keepends=True)
+    text = "".join([header, '{"torn\n', *records])
+    (problem,) = read(text, machine=Machine("closed", rows, name="door")).problems
+    assert problem.where == "line 4"
+    assert problem.message.startswith(words)
+
+
+async def test_a_header_that_cannot_be_read_is_an_error_at_the_files_own_line():
+    header = json.loads((await door_run()).records[0]) | {"reactor": 999}
+    with pytest.raises(LogError, match=r"^[^:]*, line 3: format version 999 is newer"):
+        read(f"\n\n{json.dumps(header)}\n")
+
+
+async def test_a_header_that_the_table_cannot_start_from_is_a_problem():
+    (problem,) = replay(await door_run(), machine=FIVE_ROWS).only().problems
+    assert (problem.where, problem.event) == ("line 1", "start")
+    assert problem.message.startswith("the table leads to IDLE, but the record to closed")

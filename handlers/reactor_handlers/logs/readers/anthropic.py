@@ -14,22 +14,24 @@ from reactor_handlers.logs.readers.values import (
     as_text,
     as_time,
     images_in,
+    lower_field,
     objects_in,
     text_in,
     user_message,
-    word,
 )
 
 
 def recognises(message: dict[str, Any]) -> bool:
+    """Whether a message has a call or a result in this API's form."""
     blocks = objects_in(message.get("content"))
-    return any(word(block, "type").endswith(("tool_use", "tool_result")) for block in blocks)
+    return any(lower_field(block, "type").endswith(("tool_use", "tool_result")) for block in blocks)
 
 
 def entries(part: Part) -> Iterator[Entry]:
     for record in part.records:
         message = as_object(record.value)
-        role, time = word(message, "role"), as_time(message.get("timestamp"))
+        role = lower_field(message, "role")
+        time = as_time(message.get("timestamp"))
         if role == "assistant":
             yield Entry(reply_in(message), record, time)
         elif role == "user":
@@ -43,23 +45,25 @@ def entries(part: Part) -> Iterator[Entry]:
 
 def reply_in(message: dict[str, Any]) -> Reply:
     content = message.get("content")
-    calls, texts, opaque = [], [], []
+    calls = []
+    texts = []
+    other_blocks = []  # Such as thinking, which is kept as it is.
     for block in objects_in(content):
-        kind = word(block, "type")
+        kind = lower_field(block, "type")
         if kind == "tool_use":
             name = as_text(block.get("name")) or "unnamed"
             calls.append(ToolCall(as_text(block.get("id")), name, arguments_in(block.get("input"))))
         elif kind == "text":
             texts.append(as_text(block.get("text")))
         else:
-            opaque.append(block)
+            other_blocks.append(block)
     return Reply(
         text=content if isinstance(content, str) else "\n".join(texts),
         tool_calls=tuple(calls),
         usage=_usage(as_object(message.get("usage"))),
         model=as_text(message.get("model")) or None,
         provider="anthropic",
-        blocks=tuple(opaque),
+        blocks=tuple(other_blocks),
     )
 
 
@@ -73,16 +77,21 @@ def user_items(content: Any) -> Iterator[tuple[UserMessage | ToolResult, Any]]:
             yield user_message(list(blocks)), None
             continue
         for block in blocks:
-            inner, call_id = block.get("content"), as_text(block.get("tool_use_id"))
-            failed = block.get("is_error") is True
-            yield (
-                ToolResult(call_id, text_in(inner), "error" if failed else "ok", "", images_in(inner)),
-                block,
-            )
+            yield _result(block), block
+
+
+def _result(block: dict[str, Any]) -> ToolResult:
+    content = block.get("content")
+    return ToolResult(
+        call_id=as_text(block.get("tool_use_id")),
+        text=text_in(content),
+        status="error" if block.get("is_error") is True else "ok",
+        images=images_in(content),
+    )
 
 
 def is_result(block: Any) -> bool:
-    return isinstance(block, dict) and word(block, "type") == "tool_result"
+    return isinstance(block, dict) and lower_field(block, "type") == "tool_result"
 
 
 def _usage(usage: dict[str, Any]) -> Usage | None:
@@ -90,5 +99,6 @@ def _usage(usage: dict[str, Any]) -> Usage | None:
         return None
     read = as_count(usage.get("cache_read_input_tokens"))
     written = as_count(usage.get("cache_creation_input_tokens"))
-    fresh = as_count(usage.get("input_tokens"))
-    return Usage(fresh + read + written, as_count(usage.get("output_tokens")), read, written)
+    # This API's `input_tokens` leaves out the cached ones. Reactor's includes them.
+    uncached = as_count(usage.get("input_tokens"))
+    return Usage(uncached + read + written, as_count(usage.get("output_tokens")), read, written)

@@ -1,6 +1,10 @@
 """Claude Code session files: Anthropic messages, a block to a line, in a tree linked by `parentUuid`.
 
 Every branch is read, in the order that it was written. Going back to an earlier line is a rewind.
+
+Not every fork in the tree is one, though: the results of parallel calls each hang from their own call's line.
+So each line is given a `_Path`, a summary of the conversation down to it, and each session has a *tip*, the
+path after its latest message. A message is a rewind if its parent's path lacks something that the tip has.
 """
 
 from collections import OrderedDict
@@ -11,20 +15,31 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from reactor import Message, Reply, ToolResult, UserMessage
-from reactor_handlers.logs.entries import Entry, Happening, Rewind, gathered
+from reactor_handlers.logs.entries import Entry, LogEvent, Rewind, merge_replies
 from reactor_handlers.logs.options import Part
 from reactor_handlers.logs.readers.anthropic import reply_in, user_items
-from reactor_handlers.logs.readers.values import as_object, as_text, as_time, text_in, word
+from reactor_handlers.logs.readers.values import as_object, as_text, as_time, lower_field, text_in
 from reactor_handlers.logs.scanner import Record
 
-_LOOK_AHEAD, _LOOK_BACK = 200, 50_000
+_LOOK_AHEAD = 200  # How many lines before its parent a line may be written.
+_LOOK_BACK = 50_000  # How many lines' paths are remembered.
 _INTERRUPTED = "[Request interrupted by user"
-_REFUSED = "The user doesn't want to proceed with this tool use"
+_DENIED = "The user doesn't want to proceed with this tool use"
+# How the messages begin that Claude Code writes in the user's name.
 _NOT_PROMPTS = (_INTERRUPTED, "<command-", "<local-command-", "<bash-", "<task-notification>")
 
 
 class _Path(Struct, frozen=True, gc=False):
-    """What the lines from the root down to one line hold: their last message and their last reply."""
+    """A summary of the lines from the root of the tree down to one line.
+
+    Attributes:
+        session: The session that they belong to.
+        order: The position of their last message, in the order in which lines are read.
+        line: The place in the file of that message.
+        reply: The id of their last reply.
+        answered: Whether a tool result follows that reply.
+        reply_order: The position of that reply.
+    """
 
     session: str
     order: int = 0
@@ -37,11 +52,11 @@ class _Path(Struct, frozen=True, gc=False):
 def recognises(line: dict[str, Any]) -> bool:
     if "parentUuid" in line and "uuid" in line:
         return True
-    return word(line, "type") in ("user", "assistant") and "content" in as_object(line.get("message"))
+    return lower_field(line, "type") in ("user", "assistant") and "content" in as_object(line.get("message"))
 
 
 def entries(part: Part) -> Iterator[Entry]:
-    return gathered(_entries(part), patient=False)
+    return merge_replies(_entries(part), late_results=False)
 
 
 def _entries(part: Part) -> Iterator[Entry]:
@@ -49,11 +64,14 @@ def _entries(part: Part) -> Iterator[Entry]:
     tips: dict[str, _Path] = {}
     for order, record in enumerate(_parents_first(part.records), 1):
         line = as_object(record.value)
-        uuid, time = as_text(line.get("uuid")), as_time(line.get("timestamp"))
+        uuid = as_text(line.get("uuid"))
+        time = as_time(line.get("timestamp"))
         if uuid in paths:
             part.scanner.skip_kind("repeated line")
             continue
         path = paths.get(_parent(line))
+        # A line with no known parent goes on from its session's tip. So does a subagent's first line, which
+        # hangs from a line of the main session. Only a subagent's session id has a slash.
         if path is None or (line.get("isSidechain") and "/" not in path.session):
             session = _session(line, part.id)
             path = tips.get(session, _Path(session))
@@ -61,14 +79,15 @@ def _entries(part: Part) -> Iterator[Entry]:
         if not items:
             part.scanner.skip(record.value)
         for item, block in items:
-            tip, group = tips.get(path.session, path), None
+            tip = tips.get(path.session, path)
+            group = None
             if isinstance(item, Reply):
                 group = as_text(line["message"].get("id")) or f"line {record.number}"
-            if _leaves(tip, path, item, group):
+            if _is_rewind(tip, path, item, group):
                 yield Entry(Rewind(path.line), record, time, path.session)
                 tip = tips[path.session] = path
-            yield Entry(item, record, time, path.session, block, group, _goes_on(line, item))
-            if not isinstance(item, Happening):
+            yield Entry(item, record, time, path.session, block, group, _continues_turn(line, item))
+            if not isinstance(item, LogEvent):
                 path = tips[path.session] = _extended(tip, item, group, order, record.number)
         if uuid:
             paths[uuid] = path
@@ -77,22 +96,27 @@ def _entries(part: Part) -> Iterator[Entry]:
 
 
 def _extended(tip: _Path, item: Message, group: str | None, order: int, line: int) -> _Path:
+    """The path after one more message. `group` is its id if it is a reply."""
     if group:
-        return _Path(tip.session, order, line, group, False, order)
+        return _Path(tip.session, order, line, reply=group, answered=False, reply_order=order)
     return replace(tip, order=order, line=line, answered=tip.answered or isinstance(item, ToolResult))
 
 
-def _leaves(tip: _Path, path: _Path, item: Message | Happening, group: str | None) -> bool:
-    """Whether a line starts a branch that leaves messages behind. Parallel results fork, but leave none."""
-    if isinstance(item, ToolResult | Happening) or (group and group == tip.reply):
+def _is_rewind(tip: _Path, path: _Path, item: Message | LogEvent, group: str | None) -> bool:
+    """Whether a message, whose parent's path is `path`, starts a branch that leaves messages behind."""
+    if isinstance(item, ToolResult | LogEvent) or (group and group == tip.reply):
         return False
     if path.reply != tip.reply:
         return True
+    if path.answered:  # It hangs from one of several parallel results, not necessarily the last.
+        return False
     is_prompt = isinstance(item, UserMessage) and not item.source
-    return not path.answered and path.order < (tip.order if is_prompt else tip.reply_order)
+    if is_prompt:
+        return path.order < tip.order
+    return path.order < tip.reply_order
 
 
-def _goes_on(line: dict[str, Any], item: Message | Happening) -> bool:
+def _continues_turn(line: dict[str, Any], item: Message | LogEvent) -> bool:
     return isinstance(item, Reply) and (not item.text or line["message"].get("stop_reason") == "tool_use")
 
 
@@ -101,6 +125,7 @@ def _parent(line: dict[str, Any]) -> str:
 
 
 def _session(line: dict[str, Any], default: str) -> str:
+    """A line's session id: `SESSION`, or `SESSION/AGENT` for a subagent."""
     session = as_text(line.get("sessionId") or line.get("session_id")) or default
     agent = line.get("parent_tool_use_id")
     if line.get("isSidechain"):  # Older versions write subagents into their parent's file, with no id.
@@ -109,48 +134,58 @@ def _session(line: dict[str, Any], default: str) -> str:
 
 
 def _parents_first(records: Iterable[Record]) -> Iterator[Record]:
-    """A line is sometimes written a little before its parent."""
+    """Reorder the records, as a line is sometimes written a little before its parent."""
     waiting: OrderedDict[object, Record] = OrderedDict()
 
     def release() -> Iterator[Record]:
-        chain = [waiting.popitem(last=False)[1]]
+        """The oldest waiting record, after any of its ancestors that are waiting too."""
+        _, oldest = waiting.popitem(last=False)
+        chain = [oldest]
         while parent := waiting.pop(_parent(as_object(chain[-1].value)), None):
             chain.append(parent)
         return reversed(chain)
 
     for record in records:
         uuid = as_text(as_object(record.value).get("uuid"))
-        waiting[uuid if uuid and uuid not in waiting else object()] = record
+        if uuid and uuid not in waiting:
+            waiting[uuid] = record
+        else:
+            waiting[object()] = record  # It keeps its place, under a key that no line can name.
         if len(waiting) > _LOOK_AHEAD:
             yield from release()
     while waiting:
         yield from release()
 
 
-def _items(line: dict[str, Any]) -> Iterator[tuple[Message | Happening, Any]]:
-    kind, message = word(line, "type"), as_object(line.get("message"))
+def _items(line: dict[str, Any]) -> Iterator[tuple[Message | LogEvent, Any]]:
+    """The messages and events on a line. A tool result comes with its block, and the others with None."""
+    kind = lower_field(line, "type")
+    message = as_object(line.get("message"))
     attachment = as_object(line.get("attachment"))
     if kind == "assistant" and line.get("isApiErrorMessage"):
-        yield Happening("model_failed", text_in(message.get("content"))), None
+        yield LogEvent("model_failed", text_in(message.get("content"))), None
     elif kind == "assistant" and message:
         yield reply_in(message), None
     elif kind == "user" and line.get("isCompactSummary"):
-        yield Happening("compacted", text_in(message.get("content"))), None
+        yield LogEvent("compacted", text_in(message.get("content"))), None
     elif kind == "user" and message:
         yield from _user_items(line, message.get("content"))
     elif kind == "system" and line.get("subtype") == "api_error":
-        yield Happening("retry"), None
+        yield LogEvent("retry"), None
     elif attachment.get("type") == "queued_command":
         yield from _user_items(line, attachment.get("prompt"))
 
 
-def _user_items(line: dict[str, Any], content: Any) -> Iterator[tuple[Message | Happening, Any]]:
+def _user_items(line: dict[str, Any], content: Any) -> Iterator[tuple[Message | LogEvent, Any]]:
     for item, block in user_items(content):
         if isinstance(item, ToolResult):
-            refused = item.status == "error" and item.text.startswith(_REFUSED)
-            yield (replace(item, status="denied") if refused else item), block
+            # The file marks a denial, like an interrupt, only by its words.
+            if item.status == "error" and item.text.startswith(_DENIED):
+                item = replace(item, status="denied")
+            yield item, block
             continue
         if item.text.startswith(_INTERRUPTED):
-            yield Happening("interrupt", item.text.strip("[]")), None
-        is_prompt = not (line.get("isMeta") or item.text.lstrip().startswith(_NOT_PROMPTS))
-        yield (item if is_prompt else replace(item, source="claude-code")), None
+            yield LogEvent("interrupt", item.text.strip("[]")), None
+        if line.get("isMeta") or item.text.lstrip().startswith(_NOT_PROMPTS):
+            item = replace(item, source="claude-code")
+        yield item, None

@@ -9,15 +9,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reactor import Usage, UserMessage
-from reactor_handlers.logs.entries import Entry, Happening, Rewind, gathered
+from reactor import Message, Usage, UserMessage
+from reactor_handlers.logs.entries import Entry, LogEvent, Rewind, merge_replies
 from reactor_handlers.logs.options import Part
-from reactor_handlers.logs.readers.openai_responses import grouped, message_in
-from reactor_handlers.logs.readers.values import as_count, as_object, as_text, as_time, word
+from reactor_handlers.logs.readers.openai_responses import group_replies, message_in
+from reactor_handlers.logs.readers.values import as_count, as_object, as_text, as_time, lower_field
 
 _TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _EARLY_HEADER = {"id", "timestamp", "instructions", "git"}
-_LOOK_BACK = 1000
+_LOOK_BACK = 1000  # How many turns a rollback can undo.
+# How the messages begin that Codex writes in the user's name.
 _NOT_PROMPTS = (
     "# AGENTS.md instructions",
     "<user_instructions>",
@@ -30,7 +31,9 @@ _NOT_PROMPTS = (
 
 
 def recognises(line: dict[str, Any]) -> bool:
-    return _is_early_header(line) or (word(line, "type") in _TYPES and isinstance(line.get("payload"), dict))
+    return _is_early_header(line) or (
+        lower_field(line, "type") in _TYPES and isinstance(line.get("payload"), dict)
+    )
 
 
 def _is_early_header(line: dict[str, Any]) -> bool:
@@ -39,62 +42,82 @@ def _is_early_header(line: dict[str, Any]) -> bool:
 
 def _kind_and_payload(line: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if "payload" in line:
-        return word(line, "type"), as_object(line["payload"])
-    return ("session_meta" if _is_early_header(line) else "response_item" if "type" in line else ""), line
+        return lower_field(line, "type"), as_object(line["payload"])
+    # In an early rollout, the line is its own payload.
+    if _is_early_header(line):
+        return "session_meta", line
+    if "type" in line:
+        return "response_item", line
+    return "", line
 
 
 def entries(part: Part) -> Iterator[Entry]:
-    return gathered(grouped(_entries(part)), patient=True)
+    return merge_replies(group_replies(_entries(part)), late_results=True)
 
 
 def _entries(part: Part) -> Iterator[Entry]:
-    session, previous, total = None, "", None
-    prompts = deque[int](maxlen=_LOOK_BACK)
+    session = None
+    previous_kind = ""
+    total_usage = None
+    prompt_numbers = deque[int](maxlen=_LOOK_BACK)  # The record that began each turn.
     for record in part.records:
         line = as_object(record.value)
         kind, payload = _kind_and_payload(line)
-        inner, time = word(payload, "type"), as_time(line.get("timestamp"))
-        if kind == "session_meta" and previous != kind:  # A fork's own is followed by its parent's.
-            prompts.clear()
+        payload_type = lower_field(payload, "type")
+        time = as_time(line.get("timestamp"))
+        message = _message(payload) if kind == "response_item" else None
+        log_event = _log_event(kind, payload_type, payload)
+        turns_undone = 0
+        if payload_type == "thread_rolled_back":
+            turns_undone = min(as_count(payload.get("num_turns")), len(prompt_numbers))
+
+        # A forked session's header is followed by its parent's, which starts no session.
+        if kind == "session_meta" and previous_kind != "session_meta":
+            prompt_numbers.clear()
             session = as_text(payload.get("id")) or None
             text = as_object(payload.get("base_instructions")).get("text") or payload.get("instructions")
             yield Entry(UserMessage(as_text(text), source="system"), record, time, session)
-        elif kind == "response_item" and (message := message_in(payload)):
-            if message.role == "user" and not message.source and message.text.startswith(_NOT_PROMPTS):
-                message = replace(message, source="codex")
+        elif message:
             if message.role == "user" and not message.source:
-                prompts.append(record.number)
+                prompt_numbers.append(record.number)
             yield Entry(message, record, time, session, payload)
-        elif inner == "thread_rolled_back" and (
-            turns := min(as_count(payload.get("num_turns")), len(prompts))
-        ):
-            undone = [prompts.pop() for _ in range(turns)]
+        elif turns_undone:
+            undone = [prompt_numbers.pop() for _ in range(turns_undone)]
             yield Entry(Rewind(undone[-1] - 1), record, time, session)
-        elif happening := _happening(kind, inner, payload):
-            yield Entry(happening, record, time, session)
-        elif inner == "token_count":
+        elif log_event:
+            yield Entry(log_event, record, time, session)
+        elif payload_type == "token_count":
             info = as_object(payload.get("info"))
-            if info and info.get("total_token_usage") != total:  # The same count is often told twice.
-                total = info.get("total_token_usage")
+            if info and info.get("total_token_usage") != total_usage:  # A count is often logged twice.
+                total_usage = info.get("total_token_usage")
                 yield Entry(_usage(as_object(info.get("last_token_usage"))), record, time, session)
-        elif inner and payload is not line:
-            part.scanner.skip_kind(f"{kind}/{inner}")
+        elif payload_type and payload is not line:
+            part.scanner.skip_kind(f"{kind}/{payload_type}")
         else:
             part.scanner.skip(record.value)
-        previous = kind
+        previous_kind = kind
 
 
-def _happening(kind: str, inner: str, payload: dict[str, Any]) -> Happening | None:
+def _message(item: dict[str, Any]) -> Message | None:
+    message = message_in(item)
+    if isinstance(message, UserMessage) and not message.source and message.text.startswith(_NOT_PROMPTS):
+        return replace(message, source="codex")
+    return message
+
+
+def _log_event(kind: str, payload_type: str, payload: dict[str, Any]) -> LogEvent | None:
     if kind == "compacted":
-        return Happening("compacted", as_text(payload.get("message")))
+        return LogEvent("compacted", as_text(payload.get("message")))
     if kind != "event_msg":
         return None
-    if inner in ("task_complete", "turn_complete"):
-        return Happening("response_sent")
-    if inner == "turn_aborted":
-        return Happening("interrupt", as_text(payload.get("reason")))
-    if inner in ("error", "stream_error"):
-        return Happening("model_failed" if inner == "error" else "retry", as_text(payload.get("message")))
+    if payload_type in ("task_complete", "turn_complete"):
+        return LogEvent("response_sent")
+    if payload_type == "turn_aborted":
+        return LogEvent("interrupt", as_text(payload.get("reason")))
+    if payload_type == "error":
+        return LogEvent("model_failed", as_text(payload.get("message")))
+    if payload_type == "stream_error":
+        return LogEvent("retry", as_text(payload.get("message")))
     return None
 
 

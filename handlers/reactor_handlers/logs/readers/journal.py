@@ -1,120 +1,164 @@
-"""Reactor journals. The core replays them; past a record that it refuses, the rest are checked by rows."""
+"""Reactor journals.
+
+The core replays a journal in full, with its guards and updates, for as long as it can. If it refuses a
+record, that is a problem, and there is no snapshot to go on from. The remaining records are then checked
+against the table's rows alone, as are all the records of a plain machine whose table was not given.
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, cast
 
 import msgspec
 
 from reactor import Conversation, JournalError, Machine, ReactorError, Recording, Row, core
+from reactor.core import tokens
 from reactor_handlers.logs.options import Part
 from reactor_handlers.logs.readers.values import as_object, as_text, as_time, objects_in
 from reactor_handlers.logs.report import SessionReport, Step
-from reactor_handlers.logs.rows import RowFollower
-from reactor_handlers.logs.tally import Tally, step_of
+from reactor_handlers.logs.rows import RowChecker
+from reactor_handlers.logs.scanner import Record
+from reactor_handlers.logs.tally import Tally, report_step
 
+# Unless steps are kept, old messages are dropped after this many records, to bound memory.
 _FORGET_EVERY = 64
 
 
+class _Refusal(Protocol):
+    """What `Reader.error`, in `reactor/journal/replay.py`, sets on each error that a `Recording` raises.
+
+    Attributes:
+        cause: The message without its place. The core counts only the lines that it is given, so its line
+            number may not be the file's.
+        fault: `header`, `damaged`, `sequence` or `table`.
+    """
+
+    cause: str
+    fault: str
+
+
 def recognises(line: dict[str, Any]) -> bool:
+    """Whether a line is a journal's header."""
     return "reactor" in line and "fingerprint" in line
 
 
 def is_record(line: dict[str, Any]) -> bool:
+    """Whether a line is one of the records that follow a header."""
     return type(line.get("seq")) is int and "event" in line and "target" in line
 
 
 class Lines:
-    """Journals' lines, as the core reads them. Iterating gives one journal, and stops at the next header."""
+    """Extracts journals from a part, as the clean lines that the core reads.
+
+    A file may hold several journals, among other text. Each iteration gives one journal: its header, and its
+    records up to the next header.
+
+    Attributes:
+        header: The header of the journal that the next iteration gives, or None if none has been found.
+        latest: The record last given.
+        number: The place in the file of the line last given.
+        unit: What `number` counts.
+    """
 
     def __init__(self, part: Part) -> None:
-        self._part, self._records = part, iter(part.records)
-        first = next((each for each in self._records if recognises(as_object(each.value))), None)
-        self.header = first
-        self.last, self.number, self.unit = b"", first.number if first else 0, first.unit if first else ""
+        self._part = part
+        self._records = iter(part.records)
+        self.header = next((each for each in self._records if recognises(as_object(each.value))), None)
+        self.latest = b""
+        self.number = self.header.number if self.header else 0
+        self.unit = self.header.unit if self.header else ""
 
     def __iter__(self) -> Iterator[bytes]:
-        assert self.header
-        header, self.header = self.header, None
+        header = self.header
+        assert header
+        self.header = None
         self.number = header.number
         yield msgspec.json.encode(header.value)
-        scanner = self._part.scanner
         if self._part.array is not None:
             for record in self._records:
-                if line := self._line_of(record):
-                    yield line
+                if self._accept(record):
+                    yield self.latest
                 elif self.header:
                     return
             return
+        scanner = self._part.scanner
         for line in scanner.lines():
-            # Most lines are as Reactor wrote them, and need not be parsed twice.
+            # Most lines are exactly as Reactor wrote them. The core parses those, so the scanner need not.
             if line.startswith(b'{"seq":') and line.endswith(b"}\n") and line[7:8] != b" ":
-                self.last, self.number = line, scanner.line
+                self.latest = line
+                self.number = scanner.line
                 yield line
-            elif (found := scanner.read(line)) and (line := self._line_of(found)):
-                yield line
+                continue
+            found = scanner.read(line)
+            if found and self._accept(found):
+                yield self.latest
             elif self.header:
                 return
 
-    def _line_of(self, record: Any) -> bytes:
+    def _accept(self, record: Record) -> bool:
+        """Make a journal record the `latest`, and return True. Keep a header, and skip anything else."""
         value = as_object(record.value)
         if is_record(value):
-            self.last, self.number = msgspec.json.encode(value), record.number
-            return self.last
+            self.latest = msgspec.json.encode(value)
+            self.number = record.number
+            return True
         if recognises(value):
             self.header = record
         else:
             self._part.scanner.skip(record.value)
-        return b""
+        return False
 
 
 def read(part: Part) -> Iterator[SessionReport]:
     lines = Lines(part)
     while lines.header:
-        header, rest = lines.header.value, iter(lines)
+        header = lines.header.value
+        journal = iter(lines)
         if part.options.wants(as_text(header.get("session"))):
-            yield _read_one(part, lines, rest, header)
+            yield _read_one(part, lines, journal, header)
             if part.options.session is not None:
                 return
-        for _ in rest:
+        for _ in journal:  # Read on to the next header.
             pass
 
 
-def _read_one(part: Part, lines: Lines, rest: Iterator[bytes], header: dict[str, Any]) -> SessionReport:
-    tally = part.tally(as_text(header.get("session")), lines.unit, part.options.machine)
+def _read_one(part: Part, lines: Lines, journal: Iterator[bytes], header: dict[str, Any]) -> SessionReport:
+    tally = part.new_tally(as_text(header.get("session")), lines.unit, part.options.machine)
     try:
-        recording = Recording(rest, part.options.machine, name="")
+        recording = Recording(journal, part.options.machine)
     except JournalError as error:
-        if error.__cause__ is None:
-            raise part.scanner.error(lines.number, _cause(error)) from None
-        tally.number, state = lines.number, as_text(header.get("state"))
-        tally.problem(state, "start", _cause(error), ())
-        tally.event(None, state, "start")
-        if tally.keeps:
+        refusal = cast(_Refusal, error)
+        if refusal.fault == "header":
+            raise part.scanner.error(lines.number, refusal.cause) from None
+        # The header is sound, but the table cannot start from it.
+        state = as_text(header.get("state"))
+        tally.number = lines.number
+        tally.add_problem(state, "start", refusal.cause, ())
+        tally.count_step(None, state, "start")
+        if tally.keeps_steps:
             tally.session.steps.append(Step(0, tally.where, None, state, "start", state, "problem"))
         return tally.close(state)
-    tally.session.machine = recording.machine or _rows_of(recording, part, lines.number)
-    replay = _Replay(tally, lines, recording.header.state)
-    tally.event(recording.header.time, recording.header.state, "start")
-    tally.session.events = 0
+
+    tally.session.machine = recording.machine or _machine_from_header(recording, part, lines.number)
+    tally.start_clock(recording.header.time)
+    checker = _JournalChecker(part, tally, lines, recording.header.state)
     try:
-        replay.follow(recording, part.options.until)
+        if recording.first is None:
+            checker.check_by_rows(recording)
+        else:
+            checker.replay_in_full(recording, recording.first.snapshot)
     except JournalError as error:
-        replay.go_on(part, rest, _cause(error))
-    return replay.rows.close()
+        checker.carry_on_after(cast(_Refusal, error), journal)
+    return checker.rows.close()
 
 
-def _cause(error: JournalError) -> str:
-    """The core counts only the lines that it was given, so its place is left out."""
-    return str(error).split(": ", 1)[-1]
-
-
-def _rows_of(recording: Recording, part: Part, line: int) -> Machine[Any] | None:
+def _machine_from_header(recording: Recording, part: Part, line: int) -> Machine[Any] | None:
     """A plain machine's table, from its journal's header: the rows without their nesting or guards."""
     header = recording.header
     sources = {source for source, _, _ in header.rows}
     targets = {header.state, *(target for _, _, target in header.rows if target)}
     try:
         if sources <= targets:  # Otherwise some row is a parent state's, and the header does not say whose.
+            # With a guard, several rows may share a state and an event.
             rows = [Row(*row, guard=lambda _: True) for row in header.rows]
             return Machine(header.state, rows, name=header.machine)
     except ReactorError:
@@ -123,35 +167,45 @@ def _rows_of(recording: Recording, part: Part, line: int) -> Machine[Any] | None
     return None
 
 
-class _Replay:
-    def __init__(self, tally: Tally, lines: Lines, state: str) -> None:
-        self._tally, self._lines = tally, lines
-        self.rows = RowFollower(tally, tally.session.machine, state)
+class _JournalChecker:
+    """Checks the records of one journal for `_read_one`. `rows` holds the state that it has reached."""
 
-    def follow(self, recording: Recording, until: float) -> None:
-        tally, lines = self._tally, self._lines
-        if recording.first is None:
-            for record, _ in recording:
-                if record.seq > until:
-                    break
-                self._by_rows(as_object(msgspec.json.decode(lines.last)))
-            return
-        before, keeps = recording.first.snapshot, tally.keeps
+    def __init__(self, part: Part, tally: Tally, lines: Lines, state: str) -> None:
+        self._scanner = part.scanner
+        self._until = part.options.until
+        self._tally = tally
+        self._lines = lines
+        self.rows = RowChecker(tally, tally.session.machine, state)
+
+    def check_by_rows(self, recording: Recording) -> None:
+        """Check a journal whose table the core does not have. It still checks form and numbering."""
+        for record, _ in recording:
+            if record.seq > self._until:
+                break
+            self._check_row(as_object(msgspec.json.decode(self._lines.latest)))
+
+    def replay_in_full(self, recording: Recording, before: core.Snapshot[Any]) -> None:
+        """Count each step that the core takes, from the snapshot `before` the first record."""
+        tally, lines, until = self._tally, self._lines, self._until
         is_agent = isinstance(before.context, Conversation)
-        if is_agent and keeps:
+        if is_agent and tally.keeps_steps:
             tally.session.history = tuple(before.context.messages)
         try:
-            for record, taken in recording if until else ():
+            # The loop stops after record `until`, not at the next one, which may be damaged.
+            if until == 0:
+                return
+            for record, taken in recording:
                 assert taken
                 tally.number = lines.number
                 if taken.kind == "stale":
-                    tally.stale()
+                    tally.count_stale_step()
                 else:
                     if is_agent:
-                        _count_messages(tally, before, taken)
-                    tally.event(record.time, before.state, record.event, taken.event.data)
-                if keeps:
-                    tally.session.steps.append(step_of(record.seq, tally.where, record.time, before, taken))
+                        _count_from_step(tally, before, taken)
+                    tally.count_step(record.time, before.state, record.event, taken.event.data)
+                if tally.keeps_steps:
+                    step = report_step(record.seq, tally.where, record.time, before, taken)
+                    tally.session.steps.append(step)
                 elif record.seq % _FORGET_EVERY == 0:
                     recording.forget(taken)
                 before = taken.snapshot
@@ -160,88 +214,116 @@ class _Replay:
         finally:
             self.rows.states = [before.state]
             if is_agent:
-                tally.spend(before.context.usage)
+                tally.add_usage(before.context.usage)
 
-    def go_on(self, part: Part, rest: Iterator[bytes], cause: str) -> None:
-        """Report the record that the core refused, and check those after it."""
-        tally, first = self._tally, self._record(part, self._lines.last)
-        if cause.startswith("damaged record"):
-            raise part.scanner.error(self._lines.number, cause)
-        if cause.startswith("expected record") and part.scanner.damage:
-            raise part.scanner.damage
-        state, machine = self.rows.states[0], tally.session.machine
-        tally.number, event = self._lines.number, as_text(first["event"])
-        tally.problem(state, event, cause, map(str, machine.expected(state)) if machine else ())
-        self._by_rows(first, "problem")
-        seq = first["seq"]
-        for line in rest:
-            record = self._record(part, line)
-            if record["seq"] > part.options.until:
+    def carry_on_after(self, refusal: _Refusal, remaining: Iterator[bytes]) -> None:
+        """Report the record that the core refused, and check the remaining ones by rows.
+
+        Raises:
+            LogError: The file is damaged, rather than the session invalid.
+        """
+        refused = self._parse(self._lines.latest)
+        if refusal.fault == "damaged":
+            raise self._scanner.error(self._lines.number, refusal.cause)
+        if refusal.fault == "sequence" and self._scanner.damage:
+            raise self._scanner.damage  # The missing record is the line that the scanner could not read.
+        self._report(refused, refusal.cause, self.rows.expected_in(self.rows.states[0]))
+        seq = refused["seq"]
+        for line in remaining:
+            record = self._parse(line)
+            if record["seq"] > self._until:
                 break
-            kind = None
-            if record["seq"] != seq + 1:
-                tally.number, kind = self._lines.number, "problem"
-                message = f"expected record {seq + 1}, found record {record['seq']}"
-                tally.problem(self.rows.states[0], as_text(record["event"]), message, ())
-            self._by_rows(record, kind)
+            if record["seq"] == seq + 1:
+                self._check_row(record)
+            else:
+                self._report(record, f"expected record {seq + 1}, found record {record['seq']}", [])
             seq = record["seq"]
 
-    def _record(self, part: Part, line: bytes) -> dict[str, Any]:
+    def _parse(self, line: bytes) -> dict[str, Any]:
         try:
             record = as_object(msgspec.json.decode(line))
         except (ValueError, RecursionError) as error:
-            raise part.scanner.error(self._lines.number, f"damaged record: {error}") from None
+            raise self._scanner.error(self._lines.number, f"damaged record: {error}") from None
         if not is_record(record):
-            raise part.scanner.error(self._lines.number, "damaged record: it lacks seq, event or target")
+            raise self._scanner.error(self._lines.number, "damaged record: it lacks seq, event or target")
         return record
 
-    def _by_rows(self, record: dict[str, Any], kind: str | None = None) -> None:
-        tally, source, data = self._tally, self.rows.states[0], record.get("data")
-        tally.number, time = self._lines.number, as_time(record.get("time"))
-        event, target, recorded = (as_text(record.get(key)) for key in ("event", "target", "kind"))
-        if not recorded and tally.session.machine and tally.session.machine.name == "agent":
-            _count_data(tally, source, record, time)
-        kind = kind or recorded or "transition"
-        self.rows.take_step(Step(record["seq"], tally.where, time, source, event, target, kind, data))
+    def _report(self, record: dict[str, Any], message: str, expected: list[str]) -> None:
+        """Report a record as a problem, and carry on from its target."""
+        self._tally.number = self._lines.number
+        self._tally.add_problem(self.rows.states[0], as_text(record["event"]), message, expected)
+        self._check_row(record, "problem")
+
+    def _check_row(self, record: dict[str, Any], kind: str | None = None) -> None:
+        tally = self._tally
+        tally.number = self._lines.number
+        source = self.rows.states[0]
+        time = as_time(record.get("time"))
+        recorded_kind = as_text(record.get("kind"))  # A transition's record leaves it out.
+        machine = tally.session.machine
+        if not recorded_kind and machine and machine.name == "agent":
+            _count_from_record(tally, source, record, time)
+        step = Step(
+            number=record["seq"],
+            where=tally.where,
+            time=time,
+            source=source,
+            event=as_text(record.get("event")),
+            target=as_text(record.get("target")),
+            kind=kind or recorded_kind or "transition",
+            data=record.get("data"),
+        )
+        self.rows.check_step(step)
 
 
-def _count_messages(
+def _count_from_step(
     tally: Tally, before: core.Snapshot[Conversation], taken: core.Step[Conversation]
 ) -> None:
-    after, event = taken.snapshot, taken.event
+    """Count the turn, calls and results in one step of an agent."""
     if taken.kind != "transition":
         return
+    after, event = taken.snapshot, taken.event
     if event.name == "tool_result":
-        tally.answered(event.data.call_id, event.data.status, after.time)
+        tally.count_result(event.data.call_id, event.data.status, after.time)
     elif event.name == "tool_needed":
         for opened in after.context.calls:
             call = opened.call
-            tally.called(call.id, call.name, call.arguments, after.time)
+            tally.count_call(call.id, call.name, call.arguments, after.time)
     elif after.context.messages is not before.context.messages:
         if (before.state, after.state) == ("IDLE", "THINKING"):
-            tally.turn()
+            tally.count_turn()
+        # Other events add calls and results too. An interrupt, for one, answers every open call.
         for message in after.context.messages[len(before.context.messages) :]:
             for call in message.tool_calls:
-                tally.called(call.id, call.name, call.arguments, after.time)
+                tally.count_call(call.id, call.name, call.arguments, after.time)
             if message.role == "tool" and message.call_id in tally.open_calls():
-                tally.answered(message.call_id, message.status, after.time)
+                tally.count_result(message.call_id, message.status, after.time)
 
 
-def _count_data(tally: Tally, source: str, record: dict[str, Any], time: float | None) -> None:
-    """The counts past a refused record, where there is no conversation to read them from."""
-    event, target, data = record["event"], record["target"], as_object(record.get("data"))
+def _count_from_record(tally: Tally, source: str, record: dict[str, Any], time: float | None) -> None:
+    """Count the same from a record's JSON. Past a refused record, there is no conversation to read."""
+    event, target = record["event"], record["target"]
+    data = as_object(record.get("data"))
     if (source, target) == ("IDLE", "THINKING"):
-        tally.turn()
+        tally.count_turn()
+
+    # The data is a reply, or holds one, as that of an interrupt or a denial may.
     calls = objects_in(as_object(data.get("reply", data)).get("tool_calls"))
-    ids, start = [as_text(call.get("id")) for call in calls], record.get("start")
-    if isinstance(start, list) and len(start) == len(calls):  # The table renames a missing or repeated id.
-        ids = [as_text(token).partition(":")[2] for token in start]
+    started = record.get("start")
+    if isinstance(started, list) and len(started) == len(calls):
+        # The table renames a missing or repeated id. The tokens of the jobs have the new ones.
+        ids = [tokens.key_of(as_text(token)) for token in started]
+    else:
+        ids = [as_text(call.get("id")) for call in calls]
     for call_id, call in zip(ids, calls, strict=True):
-        tally.called(call_id, as_text(call.get("name")), None, time)
+        tally.count_call(call_id, as_text(call.get("name")), None, time)
+
     if event == "tool_result":
-        tally.answered(as_text(data.get("call_id")), as_text(data.get("status", "ok")), time)
-    for call_id in tally.open_calls() if target != "TOOL_CALL" else ():
-        if event == "tool_result":
-            tally.abandon(call_id)
-        else:
-            tally.answered(call_id, "unknown", time)
+        tally.count_result(as_text(data.get("call_id")), as_text(data.get("status", "ok")), time)
+    if target == "TOOL_CALL":
+        return
+    for call_id in tally.open_calls():
+        if event == "tool_result":  # The batch closed normally, so this call's record is missing.
+            tally.abandon_call(call_id)
+        else:  # The event cut the batch short, and the table answered the call.
+            tally.count_result(call_id, "unknown", time)

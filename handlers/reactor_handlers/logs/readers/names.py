@@ -8,9 +8,11 @@ from reactor import Machine
 from reactor_handlers.logs.options import Part
 from reactor_handlers.logs.readers.values import as_object, as_text, as_time
 from reactor_handlers.logs.report import SessionReport
-from reactor_handlers.logs.rows import RowFollower
+from reactor_handlers.logs.rows import RowChecker
+from reactor_handlers.logs.scanner import Record, Scanner
 
 _LEVEL = "(?:DEBUG|INFO|WARN|WARNING|ERROR)"
+# What containers and loggers put before a line.
 _PREFIXES = (
     r"\S+\s+\|\s*",  # web-1  |
     r"\d{4}-\d\d-\d\d[T ]\S+\s+(?:std(?:out|err) [FP] )?",  # 2026-01-01T00:00:00Z stdout F
@@ -20,13 +22,13 @@ _PREFIXES = (
     rf"{_LEVEL}(?::[\w.]+:|:?\s+)",  # INFO:app:
     r"-\s+",
 )
-_UNSEEN = re.compile(r"\x1b\[[0-9;]*m|\ufeff")
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|\ufeff")  # Colour codes and BOMs.
 _PREFIX = re.compile(f"(?:{'|'.join(_PREFIXES)})*")
 _NAME = re.compile(r"[^\W\d][\w-]*")
-_HEADINGS = ("event", "events", "name")
+_COLUMN_HEADINGS = ("event", "events", "name")
 
 
-class Names:
+class EventNames:
     """A table's events, found in any letter case."""
 
     def __init__(self, machine: Machine[Any]) -> None:
@@ -34,6 +36,7 @@ class Names:
         self._known = {name.casefold(): name for name in names} | {name: name for name in names}
 
     def find(self, name: Any) -> str | None:
+        """The table's spelling of a name, or None if it has no such event."""
         if not isinstance(name, str):
             return None
         return self._known.get(name) or self._known.get(name.strip().casefold())
@@ -44,67 +47,100 @@ class Names:
 
     def in_line(self, line: str) -> list[str]:
         """The names on a line of text. One word alone counts as a name even if the table lacks it."""
-        line = _UNSEEN.sub("", line)
-        prefix = found[0] if (found := _PREFIX.match(line)) else ""
+        line = _INVISIBLE.sub("", line)
+        match = _PREFIX.match(line)
+        prefix = match[0] if match else ""
         bare = line.removeprefix(prefix)
-        words = [word for piece in re.split(r"[,;\t]", bare) if (word := piece.strip(" \"'[]"))]
+        pieces = (piece.strip(" \"'[]") for piece in re.split(r"[,;\t]", bare))
+        words = [piece for piece in pieces if piece]
+        # Spaces separate names only if every one is known. Otherwise the line is a sentence.
         if len(words) == 1 and " " in words[0] and all(map(self.find, words[0].split())):
             words = words[0].split()
         if any(map(self.find, words)):
             is_prose = any(" " in word and not self.find(word) for word in words)
-            return [] if is_prose or line.startswith("#") else words
-        if re.search(_LEVEL, prefix) and "_" not in bare:  # INFO ready
+            if is_prose or line.startswith("#"):
+                return []
+            return words
+        if re.search(_LEVEL, prefix) and "_" not in bare:  # A host's own line, such as "INFO ready".
             return []
-        is_name = len(words) == 1 and _NAME.fullmatch(words[0]) and words[0].casefold() not in _HEADINGS
-        return words if is_name else []
+        if len(words) == 1 and _NAME.fullmatch(words[0]) and words[0].casefold() not in _COLUMN_HEADINGS:
+            return words
+        return []
 
 
 def read_list(part: Part) -> Iterator[SessionReport]:
-    machine = part.options.table_for_names
+    """Check a list of names, which is one session."""
     if not part.options.wants(part.id):
         return
-    names = Names(machine)
-    follower = RowFollower(part.tally(part.id, "event", machine), machine, machine.initial)
-    tally, by_line = follower.tally, part.array is None
+    machine = part.options.table_for_names
+    names = EventNames(machine)
+    tally = part.new_tally(part.id, "event", machine)
+    checker = RowChecker(tally, machine, machine.initial)
+    # A place is a line number for as long as that tells names apart, and after that the name's index.
+    counts_lines = part.array is None
     for record in part.records:
-        if part.array is not None:
+        if part.array is None:
+            found = _names_on_line(record, names, part.scanner)
+        else:
             found = [as_text(record.value)]
-        elif not (found := names.in_line(record.value) if isinstance(record.value, str) else []):
-            part.scanner.skip(record.value)
-        elif part.scanner.is_cut and record.number == part.scanner.line > 1 and names.is_torn(found[-1]):
-            part.scanner.warn(record.number, f"skipped {found.pop()!r}, which looks like a torn last line")
-        by_line = by_line and len(found) < 2
+        if len(found) > 1:
+            counts_lines = False
         for name in found:
-            tally.unit, tally.number = ("line", record.number) if by_line else ("event", tally.session.events)
+            if counts_lines:
+                tally.unit = "line"
+                tally.number = record.number
+            else:
+                tally.unit = "event"
+                tally.number = tally.session.events
             if tally.number <= part.options.until:
-                follower.take_name(names.find(name) or name, None)
-    yield follower.close()
+                checker.check_name(names.find(name) or name, None)
+    yield checker.close()
+
+
+def _names_on_line(record: Record, names: EventNames, scanner: Scanner) -> list[str]:
+    found = names.in_line(record.value) if isinstance(record.value, str) else []
+    if not found:
+        scanner.skip(record.value)
+        return []
+    lacks_line_ending = scanner.is_cut and record.number == scanner.line
+    if lacks_line_ending and record.number > 1 and names.is_torn(found[-1]):
+        torn = found.pop()
+        scanner.warn(record.number, f"skipped {torn!r}, which looks like a torn last line")
+    return found
 
 
 def read_fields(part: Part) -> Iterator[SessionReport]:
-    fields, machine = part.options.fields, part.options.table_for_names
+    """Check any JSON log, by the fields that the user has named."""
+    fields = part.options.fields
     assert fields
-    names = Names(machine)
-    followers: dict[str, RowFollower] = {}
+    machine = part.options.table_for_names
+    names = EventNames(machine)
+    checkers: dict[str, RowChecker] = {}
     for record in part.records:
         if record.number > part.options.until:
             break
         given = field_of(record.value, fields.event)
-        if (event := names.find(given)) is None:
-            part.scanner.skip({"type": given} if isinstance(given, str) else record.value)
+        event = names.find(given)
+        if event is None:
+            if isinstance(given, str):
+                part.scanner.skip_kind(given)
+            else:
+                part.scanner.skip(record.value)
             continue
         session = as_text(field_of(record.value, fields.session)) or part.id
         if not part.options.wants(session):
             continue
-        if (follower := followers.get(session)) is None:
-            follower = RowFollower(part.tally(session, record.unit, machine), machine, machine.initial)
-            followers[session] = follower
-        follower.tally.number = record.number
-        follower.take_name(event, as_time(field_of(record.value, fields.time)))
-    yield from (follower.close() for follower in followers.values())
+        if session not in checkers:
+            tally = part.new_tally(session, record.unit, machine)
+            checkers[session] = RowChecker(tally, machine, machine.initial)
+        checker = checkers[session]
+        checker.tally.number = record.number
+        checker.check_name(event, as_time(field_of(record.value, fields.time)))
+    yield from (checker.close() for checker in checkers.values())
 
 
 def field_of(value: Any, path: str | None) -> Any:
+    """The value at a dotted path, or None. A key that itself has dots in it is tried first."""
     if path is None or path in as_object(value):
         return as_object(value).get(path or "")
     for key in path.split("."):

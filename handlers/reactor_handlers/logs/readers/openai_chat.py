@@ -13,30 +13,32 @@ from reactor_handlers.logs.readers.values import (
     as_text,
     as_time,
     images_in,
+    lower_field,
     objects_in,
     text_in,
     user_message,
-    word,
 )
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 def recognises(message: dict[str, Any]) -> bool:
-    return word(message, "role") in ("tool", "function") or bool(
-        message.get("tool_calls") or message.get("function_call")
-    )
+    """Whether a message is a result, or has calls, in this API's form."""
+    if lower_field(message, "role") in ("tool", "function"):
+        return True
+    return bool(message.get("tool_calls") or message.get("function_call"))
 
 
 def entries(part: Part) -> Iterator[Entry]:
     for record in part.records:
         message = as_object(record.value)
-        role, content = word(message, "role"), message.get("content")
+        role = lower_field(message, "role")
+        content = message.get("content")
         time = as_time(message.get("timestamp"))
         if role == "assistant":
             yield Entry(_reply(message), record, time)
         elif role in ("tool", "function"):
-            for call_id in _answered(message):
+            for call_id in _ids_answered_by(message):
                 result = ToolResult(as_text(call_id), text_in(content), images=images_in(content))
                 yield Entry(result, record, time)
         elif role in ROLES:
@@ -45,17 +47,20 @@ def entries(part: Part) -> Iterator[Entry]:
             part.scanner.skip(record.value)
 
 
-def _answered(message: dict[str, Any]) -> list[Any]:
-    if word(message, "role") == "function":  # Before there were ids, a result named its function.
+def _ids_answered_by(message: dict[str, Any]) -> list[Any]:
+    if lower_field(message, "role") == "function":  # Before there were ids, a result named its function.
         return [message.get("name")]
     several = message.get("tool_call_ids")
     one = message.get("tool_call_id")
-    return several if several and isinstance(several, list) and not one else [one]
+    if not one and several and isinstance(several, list):  # Some harnesses answer several calls at once.
+        return several
+    return [one]
 
 
 def _reply(message: dict[str, Any]) -> Reply:
     calls = [_call(call) for call in objects_in(message.get("tool_calls"))]
-    if not calls and (function := as_object(message.get("function_call"))):
+    function = as_object(message.get("function_call"))
+    if function and not calls:  # The older form, with one call and no id.
         calls = [_call({"id": function.get("name"), "function": function})]
     text = text_in(message.get("content")) or as_text(message.get("refusal"))
     return Reply(text, tuple(calls), _usage(as_object(message.get("usage"))))

@@ -1,4 +1,8 @@
-"""Reactor's own structlog lines, among whatever else the host logs."""
+"""Reactor's own structlog lines, among whatever else the host logs.
+
+A line names its source state, event (`trigger`) and target state, but has no data, so it is checked by rows.
+Lines of many sessions are interleaved, and a log may repeat or lose some. Each session's `seq` shows which.
+"""
 
 import contextlib
 import functools
@@ -7,12 +11,13 @@ from typing import Any
 
 import msgspec
 
-from reactor import Agent, Usage
+from reactor import Agent, Machine, Usage
+from reactor.core import tokens
 from reactor_handlers.logs.options import Part
-from reactor_handlers.logs.readers.names import Names
+from reactor_handlers.logs.readers.names import EventNames
 from reactor_handlers.logs.readers.values import as_count, as_object, as_text, as_time
 from reactor_handlers.logs.report import SessionReport, Step
-from reactor_handlers.logs.rows import RowFollower
+from reactor_handlers.logs.rows import RowChecker
 from reactor_handlers.logs.tally import Tally
 
 _KINDS = {f"reactor.{kind}": kind for kind in ("transition", "stale", "ignored", "aborted")}
@@ -25,7 +30,10 @@ def recognises(line: dict[str, Any]) -> bool:
 
 
 def _unwrapped(line: dict[str, Any]) -> dict[str, Any]:
-    for key in () if "trigger" in line else _ENVELOPES:
+    """Reactor's line from inside a log collector's, or else the line as it is."""
+    if "trigger" in line:
+        return line
+    for key in _ENVELOPES:
         inner = line.get(key)
         if isinstance(inner, str) and '"trigger"' in inner:
             with contextlib.suppress(ValueError, RecursionError):
@@ -36,103 +44,135 @@ def _unwrapped(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kind(line: dict[str, Any]) -> str | None:
+    """The kind of step that a line records, or None if it is not one of Reactor's."""
     if "trigger" not in line or type(line.get("seq")) is not int:
         return None
     for key in ("event", "message", "msg"):  # Hosts often rename it.
-        if isinstance(name := line.get(key), str) and name.lower() in _KINDS:
+        name = line.get(key)
+        if isinstance(name, str) and name.lower() in _KINDS:
             return _KINDS[name.lower()]
     return None
 
 
-class _Session(RowFollower):
-    seq = 0
-    time: float | None = None
+class _Session:
+    """One session's checker, and the `seq` and time of its last line, which `read` passes in order."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
+        self.rows = RowChecker(tally, tally.session.machine, None)
+        self._seq = 0
+        self._time: float | None = None
+
+    def check(self, line: dict[str, Any], kind: str) -> bool:
+        """Check the next line. Returns False, and counts nothing, if it repeats the last one."""
+        tally = self.tally
+        seq = line["seq"]
+        time = as_time(line.get("time"))
+        if (seq, time) == (self._seq, self._time):
+            return False
+        if seq != self._seq + 1:
+            self._on_gap(seq)
+        if seq == 1 and tally.session.machine:
+            self.rows.states = [tally.session.machine.initial]
+        self._seq = seq
+        self._time = time
+
+        source = as_text(line.get("source"))
+        target = as_text(line.get("target"))
+        started: tuple[str, ...] = ()
+        ended: tuple[str, ...] = ()
+        if kind == "transition":
+            started, ended = _count_calls(tally, line, target, time)
+            if (source, target) == ("IDLE", "THINKING"):
+                tally.count_turn()
+            if "input_tokens" in line:
+                tally.add_usage(Usage(as_count(line["input_tokens"]), as_count(line.get("output_tokens"))))
+        step = Step(
+            number=tally.number,
+            where=tally.where,
+            time=time,
+            source=source,
+            event=as_text(line.get("trigger")),
+            target=target,
+            kind=kind,
+            data=line,
+            started=started,
+            ended=ended,
+            outcomes=(as_text(line["outcome"]),) if "outcome" in line else (),
+        )
+        self.rows.check_step(step)
+        return True
+
+    def _on_gap(self, seq: int) -> None:
+        """Forget the state and the open calls, as anything may have happened before record `seq`."""
+        tally = self.tally
+        for call_id in tally.open_calls():
+            tally.abandon_call(call_id)
+        self.rows.states = []
+        if seq == 1:  # With no journal, a session that is opened again starts again.
+            return
+        tally.session.complete = False
+        if not tally.session.events:
+            tally.add_finding("gap", f"the log starts in mid-session, at record {seq}")
+        else:
+            tally.add_finding("gap", f"record {seq} follows record {self._seq}")
 
 
 def read(part: Part) -> Iterator[SessionReport]:
     sessions: dict[str, _Session] = {}
-    unchecked: set[str] = set()
-    names = functools.cache(Names)
+    warned_of: set[str] = set()
+    names_of = functools.cache(EventNames)
     for record in part.records:
         if record.number > part.options.until:
             break
         line = _unwrapped(as_object(record.value))
-        if (kind := _kind(line)) is None:
+        kind = _kind(line)
+        if kind is None:
             part.scanner.skip(record.value)
             continue
         session_id = as_text(line.get("session")) or part.id
         if not part.options.wants(session_id):
             continue
-        if (session := sessions.get(session_id)) is None:
-            name, given = as_text(line.get("machine")), part.options.machine
-            machine = (
-                Agent.machine if name == Agent.machine.name and not (given and given.name == name) else given
-            )
-            if machine is None and name not in unchecked:
-                unchecked.add(name)
+        if session_id not in sessions:
+            name = as_text(line.get("machine"))
+            machine = _machine_for(name, part.options.machine)
+            if machine is None and name not in warned_of:
+                warned_of.add(name)
                 part.scanner.warn(record.number, f"give --machine to check {name!r} against its rows")
-            session = sessions[session_id] = _Session(
-                part.tally(session_id, record.unit, machine), machine, None
-            )
+            sessions[session_id] = _Session(part.new_tally(session_id, record.unit, machine))
+        session = sessions[session_id]
         session.tally.number = record.number
-        if table := session.tally.session.machine:
-            line["trigger"] = names(table).find(line["trigger"]) or line["trigger"]
-        if not _take(session, line, kind):
+        machine = session.tally.session.machine
+        if machine:  # The host may have changed the letter case.
+            line["trigger"] = names_of(machine).find(line["trigger"]) or line["trigger"]
+        if not session.check(line, kind):
             part.scanner.skip_kind("repeated line")
-    yield from (session.close() for session in sessions.values())
+    yield from (session.rows.close() for session in sessions.values())
 
 
-def _take(session: _Session, line: dict[str, Any], kind: str) -> bool:
-    tally, seq, time = session.tally, line["seq"], as_time(line.get("time"))
-    if (seq, time) == (session.seq, session.time):
-        return False
-    source, event, target = (as_text(line.get(key)) for key in ("source", "trigger", "target"))
-    if seq != session.seq + 1:
-        _lose_track(session, seq)
-    if seq == 1 and (machine := tally.session.machine):
-        session.states = [machine.initial]
-    session.seq, session.time = seq, time
-    started: tuple[str, ...] = ()
-    ended: tuple[str, ...] = ()
-    if kind == "transition":
-        started, ended = _count_calls(tally, line, target, time)
-        if (source, target) == ("IDLE", "THINKING"):
-            tally.turn()
-        if "input_tokens" in line:
-            tally.spend(Usage(as_count(line["input_tokens"]), as_count(line.get("output_tokens"))))
-    outcomes = (as_text(line["outcome"]),) if "outcome" in line else ()
-    step = Step(
-        tally.number, tally.where, time, source, event, target, kind, line, (), 0, started, ended, outcomes
-    )
-    session.take_step(step)
-    return True
-
-
-def _lose_track(session: _Session, seq: int) -> None:
-    tally = session.tally
-    for call_id in tally.open_calls():
-        tally.abandon(call_id)
-    session.states = []
-    if seq == 1:  # With no journal, a session that is opened again starts again.
-        return
-    tally.session.complete = False
-    if not tally.session.events:
-        tally.finding("gap", f"the log starts in mid-session, at record {seq}")
-    else:
-        tally.finding("gap", f"record {seq} follows record {session.seq}")
+def _machine_for(name: str, given: Machine[Any] | None) -> Machine[Any] | None:
+    """The table for a session of the machine `name`. One log may have both agents and plain machines."""
+    if given and given.name == name:
+        return given
+    if name == Agent.machine.name:
+        return Agent.machine
+    return given
 
 
 def _count_calls(
     tally: Tally, line: dict[str, Any], target: str, time: float | None
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    calls, ended = as_object(line.get("calls")), []
+    """Count a line's calls and results. Returns the tokens of the tool jobs that it started and ended."""
+    calls = as_object(line.get("calls"))
     for call_id, name in calls.items():
-        tally.called(call_id, as_text(name), None, time)
+        tally.count_call(call_id, as_text(name), None, time)
+    ended = []
     if "call_id" in line and line["trigger"] == "tool_result":
-        ended.append(as_text(line["call_id"]))
-        tally.answered(ended[0], as_text(line.get("status")), time)
-    if target != "TOOL_CALL":
+        call_id = as_text(line["call_id"])
+        ended.append(call_id)
+        tally.count_result(call_id, as_text(line.get("status")), time)
+    if target != "TOOL_CALL":  # The table has answered any call that was still open.
         for call_id in tally.open_calls():
             ended.append(call_id)
-            tally.answered(call_id, "unknown", time)
-    return tuple(f"tool:{each}" for each in calls), tuple(f"tool:{each}" for each in ended)
+            tally.count_result(call_id, "unknown", time)
+    return tuple(map(tokens.for_tool, calls)), tuple(map(tokens.for_tool, ended))

@@ -1,9 +1,11 @@
-"""Reads text, pictures, arguments, counts and times out of JSON that may have any shape."""
+"""Reads text, pictures, arguments, counts and times out of JSON that may have any shape.
+
+A value of the wrong type never raises: it reads as empty, so that one odd field does not spoil a log.
+"""
 
 import base64
 import datetime
 import json
-import math
 from typing import Any
 
 import msgspec
@@ -18,7 +20,9 @@ def as_text(value: Any) -> str:
     """A string as it is, nothing as empty, and anything else as JSON."""
     if isinstance(value, str):
         return value
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def as_object(value: Any) -> dict[str, Any]:
@@ -26,15 +30,17 @@ def as_object(value: Any) -> dict[str, Any]:
 
 
 def as_count(value: Any) -> int:
+    """A count of tokens or turns, or 0 if the value is not a plausible one."""
     return value if type(value) is int and 0 < value < 2**53 else 0
 
 
 def objects_in(value: Any) -> list[dict[str, Any]]:
+    """The elements of an array that are objects."""
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
-def word(record: dict[str, Any], key: str) -> str:
-    """A role or a type, in lower case."""
+def lower_field(record: dict[str, Any], key: str) -> str:
+    """A string field such as a role or a type, stripped and in lower case."""
     value = record.get(key)
     return value.strip().lower() if isinstance(value, str) else ""
 
@@ -49,7 +55,7 @@ def text_in(content: Any) -> str:
 def _text_of_part(part: Any) -> str:
     if not isinstance(part, dict):
         return as_text(part)
-    kind = word(part, "type")
+    kind = lower_field(part, "type")
     if kind in _IMAGES or kind in _THINKING:
         return ""
     if "text" in part or "refusal" in part:
@@ -58,21 +64,25 @@ def _text_of_part(part: Any) -> str:
 
 
 def images_in(content: Any) -> tuple[Image, ...]:
-    found = (_image(part) for part in objects_in(content) if word(part, "type") in _IMAGES)
+    found = (_image(part) for part in objects_in(content) if lower_field(part, "type") in _IMAGES)
     return tuple(filter(None, found))
 
 
 def _image(part: dict[str, Any]) -> Image | None:
+    """Anthropic gives a picture under `source`, and OpenAI under `image_url`, as an object or a bare URL."""
     source = part.get("source", part.get("image_url"))
     fields = as_object(source)
     url = source if isinstance(source, str) else as_text(fields.get("url"))
-    media_type, data = as_text(fields.get("media_type")), as_text(fields.get("data"))
+    media_type = as_text(fields.get("media_type"))
+    data = as_text(fields.get("data"))
     if url.startswith("data:"):
         media_type, _, data = url.removeprefix("data:").partition(";base64,")
     elif url:
         return Image(url=url)
+    if not data:
+        return None
     try:
-        return Image(base64.b64decode(data), media_type or "image/png") if data else None
+        return Image(base64.b64decode(data), media_type or "image/png")
     except ValueError:
         return None
 
@@ -88,20 +98,28 @@ def arguments_in(value: Any) -> dict[str, Any]:
             return msgspec.json.decode(value.strip() or "{}", type=dict[str, Any])
         except (ValueError, RecursionError, msgspec.MsgspecError):
             return {"input": value}
-    return value if isinstance(value, dict) else {} if value is None else {"input": value}
+    if isinstance(value, dict):
+        return value
+    if value is None:
+        return {}
+    return {"input": value}
 
 
 def as_time(value: Any) -> float | None:
-    """Seconds since the epoch. A time with no zone is taken as UTC."""
+    """Seconds since the epoch, from ISO 8601 or a number. A time with no zone is taken as UTC."""
+    if not isinstance(value, str | int | float):
+        return None
     try:
         if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
             moment = datetime.datetime.fromisoformat(value)
-            return (moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)).timestamp()
-        seconds = float(value) if isinstance(value, str | int | float) else math.nan
+            if moment.tzinfo is None:
+                moment = moment.replace(tzinfo=datetime.UTC)
+            return moment.timestamp()
+        seconds = float(value)
     except (ValueError, OverflowError):
         return None
     if not 0 <= seconds < 1e20:
         return None
-    while seconds > 1e11:  # The year 5138: this is in a finer unit.
+    while seconds > 1e11:  # That would be past the year 5138, so the unit is ms, μs or ns.
         seconds /= 1000
     return seconds

@@ -7,23 +7,23 @@ from typing import Any
 from reactor_handlers.logs.formats import parts_of
 from reactor_handlers.logs.options import Format, Options
 from reactor_handlers.logs.repairing.editors import EDITORS
-from reactor_handlers.logs.repairing.mending import Change, mend
-from reactor_handlers.logs.replaying import Log, name_of, nothing_in, opened
+from reactor_handlers.logs.repairing.repair import Change, repair_part
+from reactor_handlers.logs.replaying import Log, name_of, no_sessions_error, open_lines
 from reactor_handlers.logs.report import LogError, Report
 from reactor_handlers.logs.scanner import Scanner, Span, unprefixed
 
-_PASSES = 10
+_MAX_PASSES = 10
 
 
 def repair_file(log: Log, format: Format | None = None) -> tuple[bytes, list[Change], list[str]]:
     """The repaired file as UTF-8, the changes, and any warnings."""
-    with opened(log) as source:
+    with open_lines(log) as source:
         content = b"".join(source)
     report = Report()
     content, changes = _repair_once(content, name_of(log), format, report)
     # Joining the broken links of a tree can bring lines together that show a further problem.
     further = changes
-    for _ in range(_PASSES):
+    for _ in range(_MAX_PASSES):
         if not further:
             return content, changes, report.warnings
         content, further = _repair_once(content, name_of(log), format, Report())
@@ -34,59 +34,79 @@ def repair_file(log: Log, format: Format | None = None) -> tuple[bytes, list[Cha
 def _repair_once(
     content: bytes, name: str, format: Format | None, report: Report
 ) -> tuple[bytes, list[Change]]:
-    lines, options = content.splitlines(keepends=True), Options(format=format, steps=True)
+    lines = content.splitlines(keepends=True)
+    options = Options(format=format, steps=True)
     scanner = Scanner(lines, name, report, exact=True)
     changes: list[Change] = []
-    added: dict[int, list[Any]] = {}
-    gone: set[int] = set()
     formats = set()
+    # A part that is an array is edited in place, inside its top-level value. In any other part, top-level
+    # values come and go. These two say which, by the `id()` of a value that was in the file.
+    removed: set[int] = set()
+    added_after: dict[int, list[Any]] = {}
     for part in parts_of(scanner, options):
         formats.add(part.format)
         if part.format not in EDITORS:
             continue
-        records, made = mend(part)
-        changes += made
+        records, part_changes = repair_part(part)
+        changes += part_changes
         if part.array is None:
-            before = {id(record.value) for record in part.records}
-            gone |= before - set(map(id, records))
+            originals = {id(record.value) for record in part.records}
+            removed |= originals - set(map(id, records))
             for record in records:
-                if id(record) in before:
-                    added[id(record)] = following = []
+                if id(record) in originals:
+                    last_original = record
                 else:
-                    following.append(record)
+                    added_after.setdefault(id(last_original), []).append(record)
     if not formats:
-        raise nothing_in(scanner, options)
+        raise no_sessions_error(scanner, options)
     if formats.isdisjoint(EDITORS):
         raise LogError(
             f"{scanner.name}: only a transcript can be repaired, and its format is {formats.pop()}"
         )
-    for span in reversed(scanner.spans if changes else []):
-        old = lines[span.first - 1 : span.last]
-        values = [] if id(span.value) in gone else [span.value]
-        lines[span.first - 1 : span.last] = [_written(values, added.get(id(span.value), []), old, span)]
+    if not changes:
+        return content, changes
+    for span in reversed(scanner.spans):  # Last first, so that the other spans' line numbers stay right.
+        values = [] if id(span.value) in removed else [span.value]
+        values += added_after.get(id(span.value), [])
+        place = slice(span.first - 1, span.last)
+        lines[place] = [_render(values, lines[place], span)]
     return b"".join(lines), changes
 
 
-def _written(kept: list[Any], added: list[Any], old: list[bytes], span: Span) -> bytes:
-    """Values in the place of some lines, laid out as those were."""
-    text = unprefixed(old, span.prefix, span.margin).rstrip().removesuffix(span.suffix)
-    newline = b"\r\n" if old[0].endswith(b"\r\n") else b"\n"
-    indent = re.match(rb"[ \t]*", old[1][span.margin :]) if len(old) > 1 else None
-    colon = ": " if re.match(rb'[^"]*"[^"]*": ', text) else ":"
-    comma = ", " if colon == ": " and not indent else ","
+def _render(values: list[Any], old_lines: list[bytes], span: Span) -> bytes:
+    """The text that replaces a span: these values, with its prefix, spacing, escapes and line endings."""
+    if not values:
+        return b""
+    old_text = unprefixed(old_lines, span.prefix, span.margin).rstrip().removesuffix(span.suffix)
+    first_line, last_line = old_lines[0], old_lines[-1]
+    newline = b"\r\n" if first_line.endswith(b"\r\n") else b"\n"
     pieces = []
-    for value in (*kept, *added):
-        if value is span.value and json.dumps(json.loads(text)) == json.dumps(value):
-            pieces.append(b"".join(old).rstrip(b"\r\n"))
+    for value in values:
+        # Dumps are compared, not values, as NaN is not equal to itself.
+        is_unchanged = value is span.value and json.dumps(json.loads(old_text)) == json.dumps(value)
+        if is_unchanged:
+            pieces.append(b"".join(old_lines).rstrip(b"\r\n"))
             continue
-        escapes = text.isascii() and b"\\u" in text
-        dumped = json.dumps(
-            value,
-            ensure_ascii=escapes,
-            indent=indent[0].decode() if indent else None,
-            separators=(comma, colon),
-        )
-        rows = dumped.encode("utf-8", "backslashreplace").replace(b"\n", newline + old[0][: span.margin])
-        pieces.append(old[0][: span.prefix] + rows + span.suffix)
-    ending = old[-1][len(old[-1].rstrip(b"\r\n")) :]
-    return newline.join(pieces) + ending if pieces else b""
+        dumped = _dump_like(value, old_text, _indent_of(old_lines, span))
+        dumped = dumped.replace(b"\n", newline + first_line[: span.margin])
+        pieces.append(first_line[: span.prefix] + dumped + span.suffix)
+    ending = last_line.removeprefix(last_line.rstrip(b"\r\n"))
+    return newline.join(pieces) + ending
+
+
+def _indent_of(lines: list[bytes], span: Span) -> str | None:
+    """One level of a pretty-printed value's indent, or None if it is on one line."""
+    if len(lines) == 1:
+        return None
+    second = lines[1][span.margin :]
+    return second.removesuffix(second.lstrip(b" \t")).decode()
+
+
+def _dump_like(value: Any, sample: bytes, indent: str | None) -> bytes:
+    """A value as JSON, with the separators and the escaping of `sample`."""
+    has_spaces = re.match(rb'[^"]*"[^"]*": ', sample) is not None  # After its first key.
+    colon = ": " if has_spaces else ":"
+    comma = ", " if has_spaces and indent is None else ","
+    escapes_unicode = sample.isascii() and b"\\u" in sample
+    dumped = json.dumps(value, ensure_ascii=escapes_unicode, indent=indent, separators=(comma, colon))
+    return dumped.encode("utf-8", "backslashreplace")
