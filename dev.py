@@ -1,7 +1,7 @@
 """Sets up `.venv` with nothing but Python, then runs one task in it.
 
 python dev.py demo           the demo
-python dev.py test [ARGS]    the tests; ARGS go to pytest
+python dev.py test [ARGS]    the tests, on every core; ARGS go to pytest, and --exhaustive adds the slow ones
 python dev.py lint           ruff, mypy and import-linter
 python dev.py docs           the documentation site, built strictly into site/
 python dev.py bench [ARGS]   the benchmarks, beside the peers
@@ -19,7 +19,7 @@ BIN = ROOT / ".venv" / ("Scripts" if os.name == "nt" else "bin")
 # Each task's dependency groups, and its commands. A task with groups also gets every extra.
 TASKS = {
     "demo": ([], [["reactor", "demo"]]),
-    "test": (["test"], [["pytest"]]),
+    "test": (["test"], [["pytest", "-n", "auto", "--dist", "loadgroup"]]),
     "lint": (
         ["test", "lint"],
         [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],

@@ -8,7 +8,11 @@ class ReactorError(Exception):
 
 
 class BuildError(ReactorError, ValueError, TypeError):
-    """A machine, agent, tool or hook is defined wrongly. `.mistakes` lists every mistake found."""
+    """A machine, agent, tool or hook is defined wrongly.
+
+    Attributes:
+        mistakes: Every mistake that was found.
+    """
 
     def __init__(self, *mistakes: str) -> None:
         super().__init__(*mistakes)
@@ -21,11 +25,21 @@ class BuildError(ReactorError, ValueError, TypeError):
 
 
 class EventDeclined(ReactorError):
-    """No row takes this event in this state. Nothing changed."""
+    """No row takes this event in this state. Nothing changed.
+
+    Attributes:
+        state: The state.
+        event: The event's name.
+        expected: The events that have a row in that state.
+        index: The event's position, if it was one of a list given to `Machine.run`.
+    """
 
     def __init__(self, state: str, event: str, expected: Sequence[str], index: int | None = None) -> None:
         super().__init__(state, event, expected, index)
-        self.state, self.event, self.expected, self.index = state, event, tuple(expected), index
+        self.state = state
+        self.event = event
+        self.expected = tuple(expected)
+        self.index = index
 
     def __str__(self) -> str:
         place = "" if self.index is None else f"event {self.index}: "
@@ -36,7 +50,13 @@ class EventDeclined(ReactorError):
 
 
 class EventDenied(EventDeclined):
-    """A hook denied the event, or was cut short while deciding. Nothing changed."""
+    """A hook denied the event, or was cut short while deciding. Nothing changed.
+
+    Attributes:
+        state: The state.
+        event: The event's name.
+        reason: The hook's reason.
+    """
 
     def __init__(self, state: str, event: str, reason: str) -> None:
         super().__init__(state, event, ())
@@ -80,7 +100,7 @@ class ModelError(ReactorError):
 
     Args:
         message: What went wrong. It is journalled, so it must hold no secret.
-        retryable: The failure is passing, and the step is worth another try.
+        retryable: The failure is transient, and the step is worth another try.
         retry_after: Seconds that the provider asked to wait.
         overflow: The conversation does not fit the model's context.
     """
@@ -94,7 +114,9 @@ class ModelError(ReactorError):
         overflow: bool = False,
     ) -> None:
         super().__init__(message)
-        self.retryable, self.retry_after, self.overflow = retryable, retry_after, overflow
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.overflow = overflow
 
 
 class ToolError(ReactorError):
@@ -102,11 +124,17 @@ class ToolError(ReactorError):
 
 
 class TurnError(ReactorError):
-    """`Result.check()` found an outcome other than `done`."""
+    """`Result.check()` found an outcome other than `done`.
+
+    Attributes:
+        outcome: The turn's outcome.
+        reason: The result's `error`.
+    """
 
     def __init__(self, outcome: str, reason: str | None) -> None:
         super().__init__(outcome, reason)
-        self.outcome, self.reason = outcome, reason
+        self.outcome = outcome
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"the turn ended {self.outcome!r}" + (f": {self.reason}" if self.reason else "")

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import re
+import typing
 
 import pytest
 
@@ -79,7 +80,8 @@ def public_callables():
         elif inspect.isclass(value) and value.__module__.startswith("reactor"):
             ours = [base for base in value.__mro__ if base.__module__.startswith("reactor")]
             is_record = dataclasses.is_dataclass(value) or hasattr(value, "__struct_fields__")
-            if is_record or any("__init__" in vars(base) or "_fields" in vars(base) for base in ours):
+            has_init = any("__init__" in vars(base) or "_fields" in vars(base) for base in ours)
+            if (is_record or has_init) and typing.Protocol not in value.__bases__:
                 yield value, "\n".join(base.__doc__ or "" for base in ours)
             for name, member in inspect.getmembers(value, inspect.isfunction):
                 if not name.startswith("_") and member.__module__.startswith("reactor"):

@@ -76,7 +76,7 @@ class LocalJobContext:
 
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
-            raise TypeError(f"request.stream takes text, not {type(text).__name__}")
+            raise TypeError(f"request.stream must be given text, got {type(text).__name__}")
         loop = self.session.loop
         if self.task.cancelled or self.task.done or loop.call_on_loop_thread(self.stream, text):
             return

@@ -224,6 +224,7 @@ async def run_call(spec: AgentSpec, context: JobContext, call: ToolCall) -> Even
 
 async def review_result(spec: AgentSpec, context: JobContext, call: ToolCall, result: ToolResult) -> Event:
     """Show a result to the `after_tool` hooks."""
+    context.keep(result)
     hooks = spec.after_tool.get(spec.tool_for(call).name)
     if not hooks:
         return Event("tool_result", result)
@@ -235,7 +236,6 @@ async def review_result(spec: AgentSpec, context: JobContext, call: ToolCall, re
         return replace(new, status=old.status)
 
     # The hooks run one at a time, so that what is kept for an interrupt is what those so far have allowed.
-    context.keep(result)
     call, ctx = copy.deepcopy(call), RunContext(context, call.id)
     withheld = None
     for hook in hooks:

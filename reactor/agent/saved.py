@@ -26,7 +26,14 @@ _BLANK: dict[str, Message] = {"user": UserMessage(), "assistant": Reply(), "tool
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """A run as its journal leaves it. A plain machine's has a `context` only if its machine was given."""
+    """A run as its journal leaves it.
+
+    Attributes:
+        id: The run's id.
+        state: The state after the last record.
+        seq: The number of the last record.
+        snapshot: The whole run after it. A plain machine's is None unless its machine was given.
+    """
 
     id: str
     state: str
@@ -56,14 +63,17 @@ class Saved:
 
     @property
     def host_calls(self) -> list[ToolCall]:
-        """An agent's calls of tools with no body, which wait for `provide`."""
+        """The calls of the host's own tools, which wait for `provide`."""
         return copy.deepcopy(self.context.host_calls) if isinstance(self.context, Conversation) else []
 
 
 class Recording:
-    """A journal, to step through once: iterating gives each `(record, step)` after the `first` step.
+    """A journal, to step through once. Iterating gives each `(record, step)` after the `first` step.
 
-    For a plain machine's journal without its machine, `first` and every step are None.
+    Args:
+        journal: A path, a `FileJournal` or `MemoryJournal`, or a journal's lines.
+        machine: A plain machine's table. Without it, `first` and every step are None.
+        name: What errors call the journal. By default, its path.
     """
 
     def __init__(self, journal: Source, machine: Machine[Any] | None = None, *, name: str | None = None):
@@ -89,10 +99,18 @@ class Recording:
         return self._reader.line
 
     def forget(self, step: Step[Any]) -> None:
-        """Blank the messages before a step's last one, so that a long journal is checked in little memory."""
-        if isinstance(c := step.snapshot.context, Conversation) and len(c.messages) - 1 > self._forgotten:
-            overwrite(c.messages, self._forgotten, len(c.messages) - 1, lambda message: _BLANK[message.role])
-            self._forgotten = len(c.messages) - 1
+        """Blank the messages before a step's last one, so that a long journal is checked in little memory.
+
+        Args:
+            step: The latest step. It and all earlier ones lose the text of those messages.
+        """
+        c = step.snapshot.context
+        if not isinstance(c, Conversation):
+            return
+        last = len(c.messages) - 1
+        if last > self._forgotten:
+            overwrite(c.messages, self._forgotten, last, lambda message: _BLANK[message.role])
+            self._forgotten = last
 
     def __iter__(self) -> Iterator[tuple[Record, Step[Any] | None]]:
         return iter(self._replay) if self._replay else ((record, None) for record in self._reader)

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import functools
 import inspect
-import itertools
 import re
 import textwrap
 import typing
@@ -209,15 +208,12 @@ def _is_stub(function: Function, name: str) -> bool:
 
 
 def _compiles_as_empty(function: Function) -> bool:
-    """For a function with no source, as in a REPL: whether this Python compiles an empty one the same."""
+    """Whether a function with no source, as in a REPL, equals one that this Python compiles from a stub."""
+    if function.__doc__ is None:
+        bodies = [" ...", "\n ..."]
+    else:
+        bodies = [f"\n {function.__doc__!r}", f"\n {function.__doc__!r}\n ..."]
+    keyword = "async def" if inspect.iscoroutinefunction(function) else "def"
+    stubs = [compile(f"{keyword} stub():{body}", "<stub>", "exec").co_consts[0] for body in bodies]
     code = function.__code__
-    if any(constant not in (None, ...) for constant in code.co_consts[bool(function.__doc__) :]):
-        return False
-    for prefix, body in itertools.product(("", "async "), ("...", '"Doc."', '"Doc."\n ...')):
-        for separator in (" ", "\n "):
-            if "\n" in body and separator == " ":
-                continue
-            module = compile(f"{prefix}def empty():{separator}{body}", "<empty>", "exec")
-            if module.co_consts[0].co_code == code.co_code:
-                return True
-    return False
+    return any((stub.co_code, stub.co_consts) == (code.co_code, code.co_consts) for stub in stubs)

@@ -10,70 +10,114 @@ from reactor.agent.pure.messages import Message, ToolCall, ToolResult, UserMessa
 
 
 class _Update(Struct, frozen=True, kw_only=True, tag_field="kind"):
-    """`cursor` is opaque: pass it as `after=` to go on from here. `turn` is the id of the update's turn."""
+    """What every update has.
+
+    Attributes:
+        cursor: Opaque. Pass it as `after=` to go on from here.
+        turn: The id of the turn that the update belongs to, if any.
+    """
 
     cursor: str = ""
     turn: int | None = None
 
 
 class TextDelta(_Update, frozen=True, tag="text"):
-    """More of the reply's text. A model that does not stream gives all of it at once."""
+    """More of the reply's text. A model that does not stream gives all of it at once.
+
+    Attributes:
+        text: The text to append.
+    """
 
     kind: ClassVar[Literal["text"]] = "text"
     text: str
 
 
 class Retraction(_Update, frozen=True, tag="retraction"):
-    """This much of the end of the text so far is withdrawn: after a retry, say."""
+    """The end of the text so far is withdrawn, as after a retry.
+
+    Attributes:
+        text: The text to take off the end.
+    """
 
     kind: ClassVar[Literal["retraction"]] = "retraction"
     text: str
 
 
 class MessageAdded(_Update, frozen=True, tag="message"):
-    """A whole message has entered the conversation."""
+    """A whole message has entered the conversation.
+
+    Attributes:
+        message: The message.
+    """
 
     kind: ClassVar[Literal["message"]] = "message"
     message: Message
 
 
 class ToolCalled(_Update, frozen=True, tag="tool_call"):
-    """The model has asked for a tool."""
+    """The model has asked for a tool.
+
+    Attributes:
+        call: The call, with the model's own arguments.
+    """
 
     kind: ClassVar[Literal["tool_call"]] = "tool_call"
     call: ToolCall
 
 
 class ToolFinished(_Update, frozen=True, tag="tool_result"):
-    """A call has its result. These come in order of finishing; the messages, in call order."""
+    """A call has its result. These come in order of finishing; the messages, in call order.
+
+    Attributes:
+        result: The result.
+    """
 
     kind: ClassVar[Literal["tool_result"]] = "tool_result"
     result: ToolResult
 
 
 class ApprovalNeeded(_Update, frozen=True, tag="approval"):
-    """A call waits for `session.approve` or `session.deny`."""
+    """A call waits for `session.approve` or `session.deny`.
+
+    Attributes:
+        approval: The call, its id and the reason.
+    """
 
     kind: ClassVar[Literal["approval"]] = "approval"
     approval: Approval
 
 
 class ApprovalSettled(_Update, frozen=True, tag="approval_settled"):
-    """An approval is no longer waited for."""
+    """An approval is no longer waited for.
+
+    Attributes:
+        id: The approval's id.
+    """
 
     kind: ClassVar[Literal["approval_settled"]] = "approval_settled"
     id: str
 
 
 class QueueChanged(_Update, frozen=True, tag="queue"):
-    """These are now the accepted messages that wait to enter the conversation."""
+    """The accepted messages that wait to enter the conversation have changed.
+
+    Attributes:
+        queued: All of them, in order.
+    """
 
     kind: ClassVar[Literal["queue"]] = "queue"
     queued: tuple[UserMessage, ...]
 
 
 class Transitioned(_Update, frozen=True, tag="transition"):
-    """The table took a row, at `time` seconds since the epoch."""
+    """The table took a row.
+
+    Attributes:
+        source: The state before.
+        event: The event's name.
+        target: The state after.
+        time: Seconds since the epoch.
+    """
 
     kind: ClassVar[Literal["transition"]] = "transition"
     source: str
@@ -83,7 +127,12 @@ class Transitioned(_Update, frozen=True, tag="transition"):
 
 
 class TurnEnded(_Update, frozen=True, tag="turn_ended"):
-    """A turn is over."""
+    """A turn is over.
+
+    Attributes:
+        outcome: How it ended.
+        error: Why, if that is not `done`.
+    """
 
     kind: ClassVar[Literal["turn_ended"]] = "turn_ended"
     outcome: Outcome
@@ -91,14 +140,23 @@ class TurnEnded(_Update, frozen=True, tag="turn_ended"):
 
 
 class Reset(_Update, frozen=True, tag="reset"):
-    """Forget earlier updates: here are the whole messages, the text in flight and what is waited for."""
+    """Forget earlier updates, and start again from this.
+
+    Attributes:
+        state: The state of the turn table.
+        messages: The whole conversation.
+        text: The text of the reply that is being streamed.
+        approvals: The calls that wait for approval.
+        results: The results of the last reply's calls, while others of them are open.
+        queued: The accepted messages that wait to enter.
+    """
 
     kind: ClassVar[Literal["reset"]] = "reset"
     state: str
     messages: tuple[Message, ...]
     text: str
     approvals: tuple[Approval, ...]
-    results: tuple[ToolResult, ...] = ()  # Of the last reply's calls, while others of them are open.
+    results: tuple[ToolResult, ...] = ()
     queued: tuple[UserMessage, ...] = ()
 
 

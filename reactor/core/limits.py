@@ -10,7 +10,7 @@ from reactor.suggestions import checks_keywords
 @checks_keywords
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """The backstops. Times are in seconds, and None lifts a limit.
+    """The bounds on a run. Times are in seconds, and None lifts a limit.
 
     Attributes:
         max_steps: Model steps in one turn.
@@ -18,7 +18,7 @@ class Limits:
         turn_timeout: One turn, not counting downtime or waits for approval.
         model_timeout: One try at a model step.
         stall_timeout: Silence from the model. Real streams stall for a minute and recover.
-        model_retries: Further tries at a step after passing failures.
+        model_retries: Further tries at a step after transient failures.
         retry_delay: The wait before the first retry. It doubles each time, up to a minute.
         tool_timeout: One tool call, unless the tool sets its own.
         max_parallel_tools: Calls of one reply that run together.
@@ -49,12 +49,15 @@ class Limits:
     def __post_init__(self) -> None:
         mistakes = []
         for name in self.__slots__:
-            value, seconds = getattr(self, name), name.endswith(("_timeout", "_delay"))
-            zero = name in ("model_retries", "retry_delay", "cleanup_timeout", "max_transitions")
-            if (value is not None or name == "retry_delay") and not is_amount(value, seconds, zero):
-                kind = "number of seconds" if seconds else "whole number"
-                least = "0 or more" if zero else "above 0"
-                mistakes.append(f"Limits: {name} is a {kind}, {least}, not {value!r}")
+            value = getattr(self, name)
+            if value is None and name != "retry_delay":
+                continue
+            in_seconds = name.endswith(("_timeout", "_delay"))
+            may_be_zero = name in ("model_retries", "retry_delay", "cleanup_timeout", "max_transitions")
+            if not is_amount(value, fractional=in_seconds, zero=may_be_zero):
+                kind = "number of seconds" if in_seconds else "whole number"
+                least = "0 or more" if may_be_zero else "above 0"
+                mistakes.append(f"Limits: {name} is a {kind}, {least}, so it cannot be {value!r}")
         if mistakes:
             raise BuildError(*mistakes)
 
@@ -70,7 +73,7 @@ def checked_limits(limits: object) -> Limits:
     if limits is None:
         return _DEFAULTS
     if not isinstance(limits, Limits):
-        raise BuildError(f"limits is a Limits(...), not {type(limits).__name__}")
+        raise BuildError(f"limits must be a Limits(...), got {type(limits).__name__}")
     return limits
 
 

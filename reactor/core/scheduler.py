@@ -439,20 +439,23 @@ class Scheduler(Generic[C]):
         return self.hook_waits and self._move_while_hook_waits(self.current)
 
     def _move_while_hook_waits(self, current: Envelope) -> bool:
-        if self.stage == "after hooks":
+        is_deciding = self.stage == "before hooks"
+        if not self.is_stopping:
             self._start_jobs()
-        elif current.preempts:
-            # The hook is the Stop's own. A message that was sent after the Stop must not get in ahead of
-            # it, or the Stop would end that message's turn too.
-            return False
 
         if self.mailbox.has_preempting_event:
-            if self.stage == "after hooks":
+            if not is_deciding:
                 self._detach_after_hooks()
-            else:
+                return True
+            if not current.preempts:  # A Stop's own hook is not cut short by another Stop.
                 self._attempt(self._cut_before_hooks_short, current)
-            return True
+                return True
 
+        # A message that was sent after a Stop must not be accepted ahead of it, or the Stop would end that
+        # message's turn too.
+        stops = (current, *self.mailbox.urgent) if is_deciding else self.mailbox.urgent
+        if any(envelope.origin == "interrupt" and envelope.preempts for envelope in stops):
+            return False
         internal = self.mailbox.take_named(self.policy.internal_events)
         if internal:
             self._attempt(self._handle, internal)

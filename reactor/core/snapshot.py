@@ -10,7 +10,14 @@ from reactor.machine.types import C, Event, Route, Transition
 
 
 class Job(Struct, frozen=True):
-    """Work that should be running. `idempotent` work may be started again after a crash."""
+    """Work that should be running.
+
+    Attributes:
+        kind: What sort of work it is: `execute` for a plain machine, or an agent's `model`, `tool` and so on.
+        subject: What it works on, such as the transition that entered its state, or a tool call.
+        idempotent: It may be started again after a crash.
+        owner: The state whose exit cancels it. A `PlannedMachine`'s jobs have none.
+    """
 
     kind: str
     subject: Any = None
@@ -19,7 +26,14 @@ class Job(Struct, frozen=True):
 
 
 class Timer(Struct, frozen=True):
-    """An event to raise at a deadline, in seconds since the epoch. `owner` is the state it dies with."""
+    """An event to raise at a deadline.
+
+    Attributes:
+        deadline: Seconds since the epoch.
+        event: The event's name.
+        data: The event's data.
+        owner: The state whose exit cancels it. A `PlannedMachine`'s timers have none.
+    """
 
     deadline: float
     event: str
@@ -28,7 +42,13 @@ class Timer(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    """The live work and timers, by token, and the event that is due at once, if any."""
+    """All that a run should have under way. The scheduler starts and cancels work to match it.
+
+    Attributes:
+        jobs: The work that should be running, by token.
+        timers: The timers that should be set, by token.
+        due: An event to take at once, ahead of any that is queued.
+    """
 
     jobs: Mapping[str, Job]
     timers: Mapping[str, Timer]
@@ -39,7 +59,17 @@ NO_PLAN = Plan({}, {})
 
 
 class Snapshot(Struct, Generic[C], frozen=True):
-    """A run after its `seq`th record. `aborted` holds the reason, if a hook ended it."""
+    """A run at one instant.
+
+    Attributes:
+        state: The innermost state.
+        context: The machine's data. An agent's is a `Conversation`.
+        plan: What should be running, waiting and due.
+        seq: The number of the last record, from 0.
+        time: When that record was made, in seconds since the epoch.
+        transitions: How many rows have been taken.
+        aborted: The reason, if a hook has ended the run.
+    """
 
     state: str
     context: C
@@ -54,7 +84,18 @@ Kind = Literal["transition", "stale", "ignored", "aborted"]
 
 
 class Step(Struct, Generic[C], frozen=True):
-    """What an event led to: write its record, cancel the `cancel` jobs, then start the `start` jobs."""
+    """What one event led to.
+
+    Attributes:
+        snapshot: The run after it.
+        event: The event.
+        kind: `transition` if it took a row. Otherwise `stale`, from work that was no longer in the plan;
+            `ignored`, with no row; or `aborted`, the run's end.
+        route: The row that it took, with the states exited and entered.
+        transition: What callbacks and `after` hooks are shown. It has the new context.
+        start: The tokens of the jobs to start, once the step's record is written.
+        cancel: The tokens of the jobs to cancel.
+    """
 
     snapshot: Snapshot[C]
     event: Event
@@ -66,16 +107,34 @@ class Step(Struct, Generic[C], frozen=True):
 
 
 class PlannedMachine(Machine[C]):
-    """A table whose work and timers follow from its context, rather than one of each to a state."""
+    """A table whose work and timers follow from its context, rather than one of each to a state.
+
+    A subclass defines `seed`, `settle` and `plan`, all pure. It is made as any `Machine` is.
+    """
 
     def seed(self, initial: Any) -> C:
-        """The first context, from what a journal's first record holds."""
+        """The first context.
+
+        Args:
+            initial: What the run was opened with, which a journal's first record holds.
+        """
         raise NotImplementedError
 
     def settle(self, state: str, context: C, time: float) -> C:
-        """What holds after every row's update, whichever row it was."""
+        """The context with whatever must hold after every row, whichever row it was.
+
+        Args:
+            state: The row's target.
+            context: The context after the row's update.
+            time: Seconds since the epoch.
+        """
         raise NotImplementedError
 
     def plan(self, state: str, context: C) -> Plan:
-        """What should be running, waiting and due."""
+        """What should be running, waiting and due.
+
+        Args:
+            state: The innermost state.
+            context: The settled context.
+        """
         raise NotImplementedError

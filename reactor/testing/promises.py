@@ -32,16 +32,32 @@ class Broken(Struct, frozen=True):
 
 
 class Memory(Struct, frozen=True):
-    """What the promises need of the past, counted from effects rather than read from the context."""
+    """What the promises need of the past. It is counted from effects, never read from the context.
 
-    steps: int = 0  # Model steps of the running turn.
-    started: frozenset[str] = frozenset()  # Calls of the open batch.
-    cancelled: frozenset[str] = frozenset()  # Tokens of work that was cut off.
-    steering: frozenset[int] = frozenset()  # Waiting messages that were accepted as steering.
+    Attributes:
+        steps: The model steps of the running turn.
+        started: The ids of the open batch's calls that have started.
+        cancelled: The tokens of work that was cut off.
+        steering: The numbers of waiting messages that were accepted as steering.
+    """
+
+    steps: int = 0
+    started: frozenset[str] = frozenset()
+    cancelled: frozenset[str] = frozenset()
+    steering: frozenset[int] = frozenset()
 
 
 class Seen(Struct, frozen=True):
-    """One step, with what came before it."""
+    """One step, with what came before it.
+
+    Attributes:
+        old: The conversation before the step. `new` is the one after.
+        added: The messages that the step added.
+        stop: The event's data, if it is one that can end a turn. Otherwise an empty `Stop`.
+        started: The ids of the calls that the step starts.
+        asks_model: The step starts a model call.
+        ends_turn: The step ends the running turn.
+    """
 
     before: Snapshot[Conversation]
     step: Step[Conversation]
@@ -50,12 +66,13 @@ class Seen(Struct, frozen=True):
     new: Conversation
     added: Sequence[Message]
     stop: Stop
-    started: list[str]  # The calls that this step starts.
+    started: list[str]
     asks_model: bool
     ends_turn: bool
 
 
 def observe(before: Snapshot[Conversation], step: Step[Conversation], memory: Memory) -> Seen:
+    """Gather what the promises look at in one step."""
     old, new, data = before.context, step.snapshot.context, step.event.data
     jobs = [step.snapshot.plan.jobs[token] for token in step.start]
     return Seen(
@@ -75,13 +92,15 @@ def observe(before: Snapshot[Conversation], step: Step[Conversation], memory: Me
 def remember(s: Seen) -> Memory:
     """The memory for the step after this one."""
     memory, event, jobs = s.memory, s.step.event, s.before.plan.jobs
+    steps = memory.steps if s.new.turn else 0
+    if s.new.turn and s.asks_model and event.name != "retry":
+        steps += 1
+    started = memory.started.union(s.started) if s.new.calls else frozenset()
+    # A job that ends with its own event was not cut off, and nor is a wait for approval.
     cut_off = [token for token in s.step.cancel if token != event.token and jobs[token].kind != "approval"]
-    return Memory(
-        memory.steps + (s.asks_model and event.name != "retry") if s.new.turn else 0,
-        memory.started.union(s.started) if s.new.calls else frozenset(),
-        memory.cancelled.union(cut_off) if cut_off else memory.cancelled,
-        frozenset([e.number for e in s.new.inbox if e.mode in _STEERING or e.number in memory.steering]),
-    )
+    cancelled = memory.cancelled.union(cut_off) if cut_off else memory.cancelled
+    steering = [e.number for e in s.new.inbox if e.mode in _STEERING or e.number in memory.steering]
+    return Memory(steps, started, cancelled, frozenset(steering))
 
 
 def paired(s: Seen) -> str | None:
@@ -91,6 +110,7 @@ def paired(s: Seen) -> str | None:
         return None
     messages = s.new.messages
     unanswered: list[str] = []
+    # Earlier steps have checked the messages before the last reply that this one could have touched.
     first = max(min(len(s.old.messages), len(messages)) - 1, 0)
     while first and messages[first].role == "tool":
         first -= 1
@@ -101,7 +121,8 @@ def paired(s: Seen) -> str | None:
             unanswered = [call.id for call in message.tool_calls]
         elif not unanswered or message.call_id != unanswered.pop(0):
             return f"the result of call {message.call_id!r} is out of order, repeated or has no call"
-    if s.new.summary and len(visible := s.new.visible) > 1 and visible[1].role == "tool":
+    visible = s.new.visible
+    if s.new.summary and len(visible) > 1 and visible[1].role == "tool":
         return f"the summary parts call {visible[1].call_id!r} from its result"
     return f"call {unanswered[0]!r} has no result" if unanswered and settled else None
 
@@ -133,8 +154,9 @@ def fresh(s: Seen) -> str | None:
     for token in s.step.start:
         if token in s.memory.cancelled:
             return f"new work has the token {token!r} of cancelled work, whose late result would pass for it"
-    if s.ends_turn and (left := [token for token in s.before.plan.jobs if token in jobs]):
-        return f"the turn is over, but {left[0]!r} is not cancelled"
+    for token in s.before.plan.jobs if s.ends_turn else ():
+        if token in jobs:
+            return f"the turn is over, but {token!r} is not cancelled"
     if s.stop.text and s.added and not s.ends_turn:
         return f"the text {s.stop.text!r} of a dropped reply entered the conversation"
     return None
@@ -164,14 +186,16 @@ def heard(s: Seen) -> str | None:
     if not (incoming or s.old.inbox or s.new.inbox or s.added or s.stop.instead_of or event == "denied"):
         return None
     is_new = incoming is not None and (incoming.id is None or s.old.accepted.find(incoming.id) is None)
-    were, are = {entry.number for entry in s.old.inbox}, {entry.number for entry in s.new.inbox}
-    if len(are - were) != is_new:
+    were = {entry.number for entry in s.old.inbox}
+    are = {entry.number for entry in s.new.inbox}
+    if len(are - were) != (1 if is_new else 0):
         return "an accepted message is not waiting" if is_new else "a message is waiting a second time"
     left = [entry for entry in s.old.inbox if entry.number not in are]
     # A denied answer adds the hook's feedback, which nobody sent.
     entered = [message for message in s.added if message.role == "user" and event != "denied"]
     refused = s.step.route and (data.event if event == "denied" else s.stop.instead_of)
-    if len(left) != len(entered) + (refused in ("user_message", "notice")):
+    dropped = 1 if refused in ("user_message", "notice") else 0
+    if len(left) != len(entered) + dropped:
         return f"{len(left)} accepted messages stopped waiting, and {len(entered)} entered the conversation"
     for entry in left:
         for earlier in s.new.inbox:
@@ -219,7 +243,6 @@ STEP_PROMISES: dict[str, Callable[[Seen], str | None]] = {
     "Heard": heard,
     "Once": once,
 }
-PROMISES = (*STEP_PROMISES, "Replayable")
 
 
 def broken_promises(recording: Recording, live: Snapshot[Any] | None = None) -> list[Broken]:
@@ -238,14 +261,17 @@ def broken_promises(recording: Recording, live: Snapshot[Any] | None = None) -> 
         seen = observe(snapshot, step, memory)
         snapshot, memory = step.snapshot, remember(seen)
         for name, promise in STEP_PROMISES.items():
-            if name not in found and (how := promise(seen)):
+            how = None if name in found else promise(seen)
+            if how:
                 found[name] = Broken(name, how, snapshot.seq)
-    if live is not None and (how := replayable(live, snapshot)):
+    how = None if live is None else replayable(live, snapshot)
+    if how:
         found["Replayable"] = Broken("Replayable", how, snapshot.seq)
     return list(found.values())
 
 
 def _finished(s: Seen) -> Iterator[ToolResult]:
+    """The results that had finished by this step, which it must keep."""
     yield from (call.result for call in s.old.calls if call.phase == "done" and call.result)
     yield from s.stop.results
     if s.step.route and isinstance(s.step.event.data, ToolResult):
@@ -258,5 +284,6 @@ def _same_turns(old: Conversation, new: Conversation) -> bool:
 
 
 def _open_turns(c: Conversation) -> set[int]:
+    """The numbers of the messages whose turns are running or queued."""
     waiting = {entry.number for entry in c.inbox if entry.mode in ("queue", "steer")}
     return waiting.union(c.turn.numbers) if c.turn else waiting

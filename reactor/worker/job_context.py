@@ -59,7 +59,7 @@ class RemoteJobContext:
 
     def stream(self, text: str) -> None:
         if not isinstance(text, str):
-            raise TypeError(f"request.stream takes text, not {type(text).__name__}")
+            raise TypeError(f"request.stream must be given text, got {type(text).__name__}")
         self._last_output = self._backend.time()
         self.chunks.append(encodable(text))
 

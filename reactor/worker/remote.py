@@ -20,10 +20,16 @@ from reactor.worker.replica import records_in
 
 
 class RemoteTurn(Generic[OutputT]):
-    """The turn that one message starts or joins. `id` numbers the session's messages, from 1."""
+    """The turn that one message starts or joins. Made by `RemoteSession`.
+
+    Args:
+        session: Its session.
+        id: The message's number in the session, from 1.
+    """
 
     def __init__(self, session: "RemoteSession[OutputT]", id: int) -> None:
-        self._session, self.id = session, id
+        self._session = session
+        self.id = id
 
     def __repr__(self) -> str:
         return f"<RemoteTurn {self.id} of session {self._session.id!r}>"
@@ -40,12 +46,18 @@ class RemoteTurn(Generic[OutputT]):
         c = (await session.load()).context
         if self.id > len(c.accepted):
             raise LookupError(f"session {session.id!r} has no turn {self.id}")
-        if (ending := c.endings.find(self.id)) is None:
+        ending = c.endings.find(self.id)
+        if ending is None:
             raise Closed(f"session {session.id!r} stopped running before turn {self.id} was over")
         return result_of(c, ending, session._output)
 
     async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
-        """End this turn only; queued turns go on."""
+        """End this turn only; queued turns go on.
+
+        Args:
+            reason: Becomes the result's `error`.
+            delivered: Keep only this many characters of the reply: what the listener heard.
+        """
         await self._session._post(requests.interrupt(reason, delivered, self.id))
 
 
@@ -60,13 +72,23 @@ class RemoteSession(Generic[OutputT]):
     """
 
     def __init__(self, id: str, link: wire.Link, journal: Journal, *, output: type[OutputT] | None = None):
-        self.id, self._link, self._journal, self._output = id, link, journal, output
+        self.id = id
+        self._link = link
+        self._journal = journal
+        self._output = output
 
     @checks_keywords
     async def send(
         self, text: str, *, when_busy: WhenBusy = "queue", id: str | None = None, images: Iterable[Image] = ()
     ) -> RemoteTurn[OutputT]:
-        """Send a user's message, as `Session.send` does."""
+        """Send a user's message, and return its turn.
+
+        Args:
+            text: The message.
+            when_busy: `queue`, `steer`, `interrupt` or `reject`, as for `Session.send`.
+            id: Sending the same id again only returns the first one's turn. By default a random one.
+            images: Pictures that go with the text.
+        """
         return await self._accept(requests.send(text, when_busy, _or_new(id), images))
 
     @checks_keywords
@@ -79,30 +101,70 @@ class RemoteSession(Generic[OutputT]):
         when_busy: WhenBusy = "steer",
         id: str | None = None,
     ) -> RemoteTurn[OutputT] | None:
-        """Bring in outside news, as `Session.notify` does."""
+        """Send a notification from outside the conversation. With `wake`, its turn is returned.
+
+        Args:
+            text: The notification.
+            source: Where it is from. The model is told, so that it is not mistaken for the user.
+            wake: Send it as a message is sent, so that it starts a turn if none is running.
+            when_busy: With `wake`, as for `send`.
+            id: Sending the same id again adds nothing. By default a random one.
+        """
         turn = await self._accept(requests.notify(text, source, wake, when_busy, _or_new(id)))
         return turn if wake else None
 
     def turn(self, id: int) -> RemoteTurn[OutputT]:
-        """The turn with this `id`, as from another process than the one that sent its message."""
+        """A turn, as from another process than the one that sent its message.
+
+        Args:
+            id: The turn's `id`.
+        """
         if not (isinstance(id, int) and id > 0):
-            raise BuildError(f"a turn's id is a whole number from 1, not {id!r}")
+            raise BuildError(f"a turn's id must be a whole number from 1, got {id!r}")
         return RemoteTurn(self, id)
 
     async def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
-        """End the running turn and those queued, keeping their messages."""
+        """End the running turn and those queued, keeping their messages.
+
+        Args:
+            reason: Becomes the result's `error`.
+            delivered: Keep only this many characters of the reply: what the listener heard.
+        """
         await self._post(requests.interrupt(reason, delivered, None))
 
     async def approve(self, id: str) -> None:
-        """Let a waiting call run. Raises `LookupError` if no approval has this id."""
+        """Let a call that waits for approval run.
+
+        Args:
+            id: The approval's id.
+
+        Raises:
+            LookupError: No such approval is waiting.
+        """
         await self._answer(requests.approve(id))
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
-        """Give a waiting call a `denied` result. Raises `LookupError` if no approval has this id."""
+        """Give a call that waits for approval a `denied` result.
+
+        Args:
+            id: The approval's id.
+            reason: What the model is told.
+
+        Raises:
+            LookupError: No such approval is waiting.
+        """
         await self._answer(requests.deny(id, reason))
 
     async def provide(self, call_id: str, result: Any) -> None:
-        """Give a call of a tool with no body its result. Raises `LookupError` if none is waiting."""
+        """Give a call of one of the host's own tools its result.
+
+        Args:
+            call_id: The call's id.
+            result: What a tool would return, or an exception for an `error` result.
+
+        Raises:
+            LookupError: No such call is waiting.
+        """
         records = await self._journal.read()
         _, made = requests.provide(load(records).host_calls if records else (), call_id, result)
         if not (await self._post(Event("tool_result", made))).taken:
@@ -135,13 +197,17 @@ class RemoteSession(Generic[OutputT]):
     async def export(self, path: str | os.PathLike[str]) -> None:
         """Copy the journal, and its child agents', for `reactor replay` or `agent.session(journal=path)`.
 
+        Args:
+            path: The file to write. An earlier export of this session there is extended.
+
         Raises:
-            JournalError: The file can't be written, or holds anything but an earlier export of this session.
+            JournalError: The file cannot be written, or holds anything else.
         """
         await _copy(self._journal, await self._records(), FileJournal(path))
 
     async def _records(self) -> Sequence[bytes]:
-        if not (records := await self._journal.read()):
+        records = await self._journal.read()
+        if not records:
             raise LookupError(f"this store has no session {self.id!r}; is it the workers' store?")
         return records
 
@@ -153,9 +219,10 @@ class RemoteSession(Generic[OutputT]):
             raise LookupError(f"no approval {event.data.id!r} is waiting")
 
     async def _accept(self, event: Event) -> RemoteTurn[OutputT]:
-        if (number := (await self._post(event)).number) is None:
+        ack = await self._post(event)
+        if ack.number is None:
             raise Busy(requests.REJECTED)
-        return RemoteTurn(self, number)
+        return RemoteTurn(self, ack.number)
 
 
 def _or_new(id: str | None) -> str:
@@ -164,6 +231,7 @@ def _or_new(id: str | None) -> str:
 
 
 async def _copy(source: Journal, lines: Sequence[bytes], target: FileJournal) -> None:
+    """Add to a file the records that it lacks, and do the same for the journal's children."""
     records, there = records_in(lines), records_in(await target.open())
     try:
         if there != records[: len(there)]:
@@ -173,5 +241,7 @@ async def _copy(source: Journal, lines: Sequence[bytes], target: FileJournal) ->
     finally:
         await target.close()
     for token in {token for record, _ in Recording(records) for token in record.start}:
-        if tokens.kind_of(token) == tokens.TOOL and (lines := await source.child(token).read()):
-            await _copy(source.child(token), lines, target.child(token))
+        if tokens.kind_of(token) == tokens.TOOL:
+            child_lines = await source.child(token).read()
+            if child_lines:
+                await _copy(source.child(token), child_lines, target.child(token))

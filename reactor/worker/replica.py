@@ -15,15 +15,20 @@ PAUSES_BETWEEN_READS = (0.25, 0.5, 1, 2, 4)
 
 
 class JournalReplica:
-    """It goes forwards cheaply. To go back, it starts again from the header."""
+    """A worker's copy of one session, made by replaying its journal.
+
+    Each call reads and steps only the records that are new. To go back, it starts again from the header.
+    """
 
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._lock = journal, anyio.Lock()
+        self._journal = journal
+        self._lock = anyio.Lock()
         self._unstepped: deque[bytes] = deque()
         self._last: tuple[int, bytes] | None = None  # The last record read, and its number.
         self._snapshot: Snapshot[Conversation]
 
     async def latest(self, at_least: int = 0) -> Snapshot[Conversation]:
+        """The run after the journal's last record, which must be number `at_least` or later."""
         async with self._lock:
             await self._catch_up(at_least)
             while self._unstepped:
@@ -41,14 +46,18 @@ class JournalReplica:
             return self._snapshot, self._step()
 
     async def _catch_up(self, needed: int) -> None:
+        """Read the new records. The last known one is read again, to see that it is the same journal."""
         start, known = self._last or (0, None)
         records = await self._read(start)
         if records[:1] != [known]:  # This is the first read, or the session was deleted and begun again.
-            records, start, self._last = await self._read(0) if start else records, 0, None
+            if start:
+                records = await self._read(0)
+            start, self._last = 0, None
         if start + len(records) <= needed:
             raise JournalError(f"{self._journal} lacks record {needed}; do all workers share one store?")
         if self._last is None:
             self._unstepped = deque(records[:1])
+            # The recording reads its lines from the queue, so later records can be fed to the same replay.
             recording = Recording(iter(self._unstepped.popleft, None), name=str(self._journal))
             assert recording.first
             self._steps, self._snapshot = iter(recording), recording.first.snapshot
@@ -63,7 +72,7 @@ class JournalReplica:
         return taken
 
     async def _read(self, start: int) -> list[bytes]:
-        """It is tried again here, since an order that must not start twice is not."""
+        """Read the journal, with retries. The engine would not: some orders must not start twice."""
         for pause in PAUSES_BETWEEN_READS:
             try:
                 return records_in(await self._journal.read(start))
@@ -73,5 +82,5 @@ class JournalReplica:
 
 
 def records_in(lines: Sequence[bytes]) -> list[bytes]:
-    """Records by their numbers, also from a file that an editor has saved."""
-    return [record for line in lines if (record := line.strip())]
+    """The records among a journal's lines, without the blank lines and spaces that an editor may add."""
+    return [line.strip() for line in lines if line.strip()]

@@ -1,4 +1,7 @@
-"""What passes between a run, its workers and its users. None of it holds more than one event's data."""
+"""What passes between a run, its workers and its users. None of it holds the conversation.
+
+An engine's history stores these as JSON, so their fields keep their names from one release to the next.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
@@ -17,7 +20,9 @@ from reactor.journal.records import NO_DATA
 from reactor.machine.five_rows import IDLE
 from reactor.machine.types import Event
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
+# Seconds between tries, for a request that finds no room and for a wait that polls.
+FIRST_PAUSE = 0.02
+LONGEST_PAUSE = 0.5
 
 
 class Link(Protocol):
@@ -31,7 +36,13 @@ class Link(Protocol):
 
 
 class Order(Struct, frozen=True):
-    """Work for `Worker.perform`. The engine may try it again only if it is `repeatable`."""
+    """Work for `Worker.perform`.
+
+    Attributes:
+        key: Its name, for `Run.finish` and for cancelling it.
+        body: What to pass to `Worker.perform`.
+        repeatable: Whether the engine may try it again, if its worker is lost.
+    """
 
     key: str
     body: bytes
@@ -61,7 +72,14 @@ def pack(event: Event) -> Packed:
 
 
 class Profile(Struct, frozen=True):
-    """All that a run knows of its agent. Hooks are known by the states and events that they match."""
+    """All that a run knows of its agent.
+
+    Attributes:
+        settings: What the turn table needs.
+        deciding: The (state, event) pairs that have `before` hooks.
+        observed: Those that have `after` hooks.
+        deniable: The events that hooks can deny. A workflow on an earlier release needs this.
+    """
 
     settings: Settings
     deciding: list[tuple[str, str]]
@@ -70,7 +88,7 @@ class Profile(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):
-    """What a job has made that the journal does not yet hold."""
+    """A job's `PartialResult`, as it is sent to the run."""
 
     text: str = ""
     finished: Reply | ToolResult | None = None
@@ -78,7 +96,16 @@ class Progress(Struct, frozen=True, omit_defaults=True):
 
 
 class OrderBody(Struct, frozen=True, omit_defaults=True):
-    """An order's body. It is for the journal as it stands after record `seq`."""
+    """What an order asks of a worker.
+
+    Attributes:
+        kind: `write` some records; run a `job`; review a result that the host has come to `provide`; run
+            `before` hooks to `decide`; or run `after` hooks to `observe`.
+        seq: The record that the journal must have first. A write goes after it, and `observe` is about it.
+        token: The job that it is for.
+        event: The event to decide on, or the provided result.
+        records: The records to write.
+    """
 
     kind: Literal["write", "job", "provide", "decide", "observe"]
     seq: int
@@ -88,7 +115,16 @@ class OrderBody(Struct, frozen=True, omit_defaults=True):
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """What came of an body."""
+    """What came of an order.
+
+    Attributes:
+        event: The event that a job ended with, or the one that hooks put in place of theirs.
+        made: What a job had produced.
+        replaced: A hook changed the event's data.
+        then: An abort that follows an event which could not be denied.
+        profile: From a write: the agent as its worker has it.
+        fatal: From a write: why the run cannot go on.
+    """
 
     event: Packed | None = None
     made: Progress | None = None
@@ -99,7 +135,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """An event from a user or a running job; or, for the job `token`, what it has `made`."""
+    """An event from a user or a running job. Without one, it is what the job `token` has `made` so far."""
 
     event: Packed | None = None
     token: str = ""
@@ -114,7 +150,14 @@ class Ack(Struct, frozen=True, omit_defaults=True):
 
 
 class Status(Struct, frozen=True):
-    """A run as its journal stands: the turn in question is `over` or unknown; no cancelled tool runs."""
+    """The answer to a query. It is about the run as its journal has it.
+
+    Attributes:
+        seq: The number of the journal's last record.
+        idle: No turn is running or queued.
+        over: The turn that was asked about has ended, or there is no such turn.
+        alone: No tool call that was cancelled is still running.
+    """
 
     seq: int
     idle: bool
@@ -141,7 +184,11 @@ async def post(link: Link, request: Request) -> Ack:
 async def until(link: Link, condition: Callable[[Status], bool], turn: int = 0) -> bool:
     """Wait until the condition holds; False if the run is not running. Asking adds nothing to its history."""
     pause = FIRST_PAUSE
-    while (status := await link.query(encode(turn))) is not None and not condition(decode(status, Status)):
+    while True:
+        status = await link.query(encode(turn))
+        if status is None:
+            return False
+        if condition(decode(status, Status)):
+            return True
         await anyio.sleep(pause)
         pause = min(pause * 1.3, LONGEST_PAUSE)
-    return status is not None

@@ -26,7 +26,9 @@ from reactor.runtime.tasks import Task, TaskSet
 from reactor.suggestions import did_you_mean
 
 MAX_ID_LENGTH = 512
-FIRST_RETRY, LONGEST_RETRY = 1.0, 60.0
+# Seconds before a session that has failed is opened again. The pause doubles each time.
+FIRST_RETRY = 1.0
+LONGEST_RETRY = 60.0
 
 WhenMissing = Literal["create", "raise", "wait"]
 
@@ -37,9 +39,16 @@ class Sessions(Generic[OutputT]):
     `len(sessions)` and `id in sessions` tell what is in memory now. A block that ends normally first waits
     for the turns, up to `shutdown_timeout`. Any that are left go on when a pool next opens the store.
 
-    Attributes:
-        agent: The agent that every session runs.
-        store: Where the journals are.
+    Args:
+        agent: The agent that every session runs. It is also an attribute.
+        store: Where the journals are. It is also an attribute, as a `Store`.
+        max_running: Turns that run at once. None is no limit.
+        idle_timeout: Seconds that an unused session stays in memory. None keeps it.
+        shutdown_timeout: Seconds that a normal end of the block waits for turns.
+        deps: What every session's tools and hooks see as `ctx.deps`.
+        approver: Answers every session's approvals.
+        log: A structlog logger, or None for the host's.
+        log_data: Put message text and arguments in the log too.
     """
 
     def __init__(
@@ -60,12 +69,12 @@ class Sessions(Generic[OutputT]):
         self._spec = AgentSpec(agent)
         self.store: Store = FolderStore(store) if isinstance(store, str | os.PathLike) else store
         self._max_running = max_running
-        self._idle_timeout, self._shutdown_timeout = idle_timeout, shutdown_timeout
+        self._idle_timeout = idle_timeout
+        self._shutdown_timeout = shutdown_timeout
         self._options = SessionOptions(deps=deps, approver=approver, log=log, log_data=log_data)
         self._entries: dict[str, PoolEntry] = {}
-        self._reopen_timers: dict[
-            str, Callable[[], None]
-        ] = {}  # For each closed session that is due, its cancel.
+        # For each closed session that is due later, the function that cancels its timer.
+        self._reopen_timers: dict[str, Callable[[], None]] = {}
         self._retries: dict[str, float] = {}  # For each that has failed, the last pause.
         self._watchers: dict[str, set[anyio.Event]] = {}  # For each missing session, who waits for it.
         self._block: contextlib.AbstractAsyncContextManager[None] | None = None
@@ -129,6 +138,7 @@ class Sessions(Generic[OutputT]):
                     return
             finally:
                 entry.release()
+            # It is closing, or failed to open. Once it has gone, a new entry can take its place.
             await entry.gone.wait()
             if entry.error and not entry.opened:
                 raise entry.error
@@ -138,13 +148,16 @@ class Sessions(Generic[OutputT]):
             raise Closed("the pool is not open; use it inside its `async with` block")
 
     async def _find(self, id: str, when_missing: WhenMissing) -> None:
-        if when_missing not in (known := get_args(WhenMissing)):
+        """Return once the session exists, or raise, as `when_missing` says."""
+        known = get_args(WhenMissing)
+        if when_missing not in known:
             raise BuildError(f"when_missing cannot be {when_missing!r}{did_you_mean(when_missing, known)}")
         self._check_open()
         if id in self._entries:
             return
         # It watches first, since the session may be made while the store is being read.
-        self._watchers.setdefault(id, set()).add(made := anyio.Event())
+        made = anyio.Event()
+        self._watchers.setdefault(id, set()).add(made)
         try:
             if await self.store.journal(id).read() or made.is_set():
                 return
@@ -162,7 +175,8 @@ class Sessions(Generic[OutputT]):
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        self._backend, self._context = current_backend(), contextvars.copy_context()
+        self._backend = current_backend()
+        self._context = contextvars.copy_context()
         self._tasks = TaskSet(self._backend, None)
         self._slots = None if self._max_running is None else Slots(self._max_running)
         error: BaseException | None = None
@@ -171,7 +185,7 @@ class Sessions(Generic[OutputT]):
                 await stack.enter_async_context(self.store)
             due = await self.store.due()
             await stack.enter_async_context(self._backend.hosting())
-            # Errors are carried past the host of the tasks, which on trio would wrap them in a group.
+            # Errors are carried out of `hosting` by hand, because on trio it would wrap them in a group.
             try:
                 self._open = True
                 for id, when in due.items():
@@ -188,6 +202,7 @@ class Sessions(Generic[OutputT]):
             raise error
 
     async def _drain(self) -> None:
+        """Let the turns finish, and tell the store which sessions have nothing left to do."""
         with anyio.move_on_after(self._shutdown_timeout):
             while busy := [each for each in self._entries.values() if not each.is_at_rest]:
                 for entry in busy:
@@ -205,7 +220,8 @@ class Sessions(Generic[OutputT]):
         if self._slots:
             self._slots.close()
         while self._reopen_timers:
-            self._reopen_timers.popitem()[1]()
+            _, cancel_timer = self._reopen_timers.popitem()
+            cancel_timer()
         self._retries.clear()
         for id in self._watchers:
             self._wake_watchers(id)
@@ -260,49 +276,56 @@ class Sessions(Generic[OutputT]):
 
     def _on_failure(self, id: str, error: BaseException, *, retry: bool) -> float | None:
         """Log a session's failure, and return when to try it again."""
-        last = self._retries.pop(id, None)
+        last_pause = self._retries.pop(id, None)
         pause = None
         if retry:
-            pause = self._retries[id] = FIRST_RETRY if last is None else min(2 * last, LONGEST_RETRY)
-        if log := bound_log(self._options.log, id, self.agent.machine.name):
+            pause = FIRST_RETRY if last_pause is None else min(2 * last_pause, LONGEST_RETRY)
+            self._retries[id] = pause
+        log = bound_log(self._options.log, id, self.agent.machine.name)
+        if log:
             log.error("reactor.session_failed", error=describe(error), retry_in=pause)
-        return None if pause is None else self._backend.time() + self._backend.epoch + pause
+        if pause is None:
+            return None
+        return self._backend.time() + self._backend.epoch + pause
 
     def _reopen_at(self, id: str, when: float) -> None:
+        """Open a session at a time in seconds since 1970, or at once if that has passed."""
+
         def reopen() -> None:
             try:
                 self._admit(id)
             except Exception as error:
-                del self._reopen_timers[id]
+                self._reopen_timers.pop(id, None)
                 self._on_failure(id, error, retry=False)
 
+        # The timer is set even if the time has passed, since it is how `_admit` knows that this was due.
         when -= self._backend.epoch
-        self._reopen_timers[id] = self._backend.call_at(when, reopen)
+        cancel_timer = self._reopen_timers[id] = self._backend.call_at(when, reopen)
         if when <= self._backend.time():
-            self._reopen_timers[id]()
+            cancel_timer()
             reopen()
 
 
 def _check_options(store: object, max_running: object, **timeouts: object) -> None:
     mistakes = [
-        f"{name} is a number of seconds, 0 or more, not {value!r}"
+        f"{name} must be a number of seconds, 0 or more, got {value!r}"
         for name, value in timeouts.items()
         if value is not None and not is_amount(value, zero=True)
     ]
     if max_running is not None and not is_amount(max_running, fractional=False):
-        mistakes.append(f"max_running is a whole number, above 0, not {max_running!r}")
+        mistakes.append(f"max_running must be a whole number, above 0, got {max_running!r}")
     if isinstance(store, str) and "://" in store:
-        mistakes.append("store is a folder's path, not a URL; databases are in reactor_handlers.stores")
+        mistakes.append("store must be a folder's path, not a URL; databases are in reactor_handlers.stores")
     elif not isinstance(store, str | os.PathLike | Store):
-        mistakes.append(f"store is a folder's path or a Store, not {type(store).__name__}")
+        mistakes.append(f"store must be a folder's path or a Store, got {type(store).__name__}")
     if mistakes:
         raise BuildError(*mistakes)
 
 
 def _check_id(id: object) -> None:
     if not isinstance(id, str):
-        raise DataError(f"a session's id is text, not {type(id).__name__}")
+        raise DataError(f"a session's id must be text, got {type(id).__name__}")
     if not 0 < len(id) <= MAX_ID_LENGTH:
-        raise DataError(f"a session's id has 1 to {MAX_ID_LENGTH} characters, not {len(id)}")
+        raise DataError(f"a session's id must have 1 to {MAX_ID_LENGTH} characters, got {len(id)}")
     if encodable(id) != id:
         raise DataError("a session's id cannot hold a lone surrogate")

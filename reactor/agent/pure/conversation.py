@@ -25,8 +25,16 @@ class Accepted(Struct, frozen=True):
 class Call(Struct, frozen=True):
     """One call of the open batch.
 
-    It is `checking` while its hooks run or it waits to be alone, and `refused` once it has a result that
-    it did not run for, until that result's event. `asks` pairs each open approval with when it was asked.
+    Attributes:
+        call: The call, with the arguments that its hooks left.
+        options: Its tool's options.
+        phase: `waiting` for room or an approval; `checking` while its hooks run or it waits to be alone;
+            `running`; `refused` if it has a result that is not its tool's, until that is taken; `done`.
+        since: When its timeout began to run.
+        cleared: Its `before_tool` hooks have run, and asked for an approval.
+        result: Its result, once it is `refused` or `done`.
+        asks: Its open approvals, each with when it was asked: its own, or its child's.
+        answers: The answers to its child's approvals.
     """
 
     call: ToolCall
@@ -40,15 +48,30 @@ class Call(Struct, frozen=True):
 
 
 class TurnState(Struct, frozen=True):
-    """The running turn. `numbers` are its own message's and those that steered it."""
+    """The running turn.
+
+    Attributes:
+        numbers: The number of its own message, and of each that steered it.
+        first: The index of its first message in the conversation.
+        began: When its timeout began to run. Pauses and downtime move this forward.
+        steps: The model steps that it has begun.
+        usage: The tokens that it has used.
+        paused: It waits only for an approval.
+        model_token: The token of the model call in flight.
+        asked_at: When that call's timeouts began to run.
+        retries: The further tries that the current step has had.
+        retry_at: When the next try is due, during a back-off.
+        outcome: The outcome that it will end with.
+        error: Why, if that is not `done`.
+    """
 
     numbers: tuple[int, ...]
     first: int
-    began: float  # Moved forward by pauses and downtime.
+    began: float
     steps: int = 0
     usage: Usage = Usage()
     paused: bool = False
-    model_token: str | None = None  # The token of the model call in flight.
+    model_token: str | None = None
     asked_at: float = 0.0
     retries: int = 0
     retry_at: float | None = None
@@ -57,7 +80,7 @@ class TurnState(Struct, frozen=True):
 
 
 class TurnResult(Struct, frozen=True):
-    """A turn that is over. Its messages are `first` up to `stop`."""
+    """A turn that is over. Its messages are those from index `first` up to `stop`."""
 
     numbers: tuple[int, ...]
     outcome: Outcome
@@ -69,18 +92,34 @@ class TurnResult(Struct, frozen=True):
 
 
 class Conversation(Struct, frozen=True):
-    """What an agent's transition hooks see as `.context`: `.messages`, `.usage` and `.turn.steps`."""
+    """An agent's context, which its `before` and `after` hooks see as `t.context`. It is read-only.
+
+    Attributes:
+        settings: The agent's limits and its tools' options, as journalled.
+        messages: The whole conversation.
+        accepted: The number of each message that has been accepted, which can be found by its sender's id.
+        endings: The finished turns, which can be found by the number of any of their messages.
+        inbox: The accepted messages that wait to enter.
+        turn: The running turn, with its `.steps` and `.usage`. None between turns.
+        calls: The open batch of tool calls.
+        usage: The tokens that the whole session has used.
+        time: When the last transition was, in seconds since the epoch.
+        serial: A counter that makes the tokens of jobs unique.
+        compacting_since: When the compaction on request began, while one runs.
+        summary: What the model sees in place of the first messages, after a compaction.
+        summarised: How many messages that stands for.
+    """
 
     settings: Settings
     messages: SharedList[Message]
-    accepted: SharedList[int]  # Message numbers, found by the sender's id.
-    endings: SharedList[TurnResult]  # Found by message number.
+    accepted: SharedList[int]
+    endings: SharedList[TurnResult]
     inbox: tuple[Accepted, ...] = ()
     turn: TurnState | None = None
     calls: tuple[Call, ...] = ()
     usage: Usage = Usage()
-    time: float = 0.0  # Of the last transition.
-    serial: int = 0  # Makes tokens unique.
+    time: float = 0.0
+    serial: int = 0
     compacting_since: float | None = None
     summary: UserMessage | None = None
     summarised: int = 0
@@ -92,6 +131,7 @@ class Conversation(Struct, frozen=True):
 
     @property
     def running(self) -> TurnState:
+        """The running turn. Raises `ValueError` if there is none."""
         if self.turn is None:
             raise ValueError("no turn is running")
         return self.turn

@@ -24,14 +24,18 @@ _NO_STOP = Stop()
 
 
 def reason_of(t: TurnTransition) -> str:
+    """Why the turn ends, in words: the event's own reason, or else the limit that was reached."""
     if t.data and t.data.reason:
         return str(t.data.reason)
     limit = "token_budget" if t.event == "budget" else t.event
     value = getattr(t.context.settings.limits, limit, None)
-    return OUTCOMES[t.event] if value is None else f"reached {limit}={value:.12g}"
+    if value is None:
+        return OUTCOMES[t.event]
+    return f"reached {limit}={value:.12g}"
 
 
 def close_turn(c: Conversation) -> Conversation:
+    """Move the running turn to the finished ones."""
     turn = c.running
     ending = TurnResult(
         turn.numbers, turn.outcome, turn.error, turn.first, len(c.messages), turn.steps, turn.usage
@@ -39,57 +43,76 @@ def close_turn(c: Conversation) -> Conversation:
     return replace(c, turn=None, endings=c.endings.add(ending, turn.numbers))
 
 
-def _heard(reply: Reply, delivered: int | None) -> Reply:
+def _delivered_part(reply: Reply, delivered: int | None) -> Reply:
+    """The reply, cut down to the characters that reached the listener."""
     if delivered is None or delivered >= len(reply.text):
         return reply
     return Reply(reply.text[:delivered], usage=reply.usage, model=reply.model, partial=True)
 
 
 def _keep_reply(c: Conversation, state: str, stop: Stop) -> Conversation:
-    reply = None
+    """Keep as much of the reply under way as had been streamed, or delivered, when the turn was stopped."""
     if state == RESPONDING:
         last = c.messages[-1]
-        if isinstance(last, Reply) and (heard := _heard(last, stop.delivered)) is not last:
-            before = c.messages.upto(len(c.messages) - 1)
-            return replace(c, messages=before.add(heard) if heard.text else before)
-    elif state == THINKING and c.running.model_token:
-        reply = _heard(stop.reply or Reply(stop.text, partial=True), stop.delivered)
-    if reply and reply.tool_calls:
-        return calls.open_batch(c, reply)
-    return add_reply(c, reply) if reply and reply.text else spend(c, reply.usage if reply else None)
+        if not isinstance(last, Reply):
+            return c
+        kept = _delivered_part(last, stop.delivered)
+        if kept is last:
+            return c
+        earlier = c.messages.upto(len(c.messages) - 1)
+        return replace(c, messages=earlier.add(kept) if kept.text else earlier)
+
+    if state != THINKING or not c.running.model_token:
+        return c
+    reply = _delivered_part(stop.reply or Reply(stop.text, partial=True), stop.delivered)
+    if reply.tool_calls:
+        return calls.open_batch(c, reply)  # Leaving the state closes them, as never started.
+    if reply.text:
+        return add_reply(c, reply)
+    return spend(c, reply.usage)
 
 
-def _stopped(t: TurnTransition) -> tuple[bool, list[Accepted]]:
-    """What an interrupt stops: what is under way now, and which turns that have not begun."""
+def _targets(t: TurnTransition) -> tuple[bool, list[Accepted]]:
+    """What an interrupt stops: whether what is under way now, and which queued messages' turns."""
     c, stop = t.context, t.data or _NO_STOP
-    unbegun = [entry for entry in c.inbox if entry.mode in inbox.WAKING]
-    if stop.then is None and stop.turn is None:
-        return t.source != IDLE, unbegun
-    if stop.then and inbox.is_repeat(c, stop.then):
+    is_busy = t.source != IDLE
+    queued = [entry for entry in c.inbox if entry.mode in inbox.WAKING]
+    if stop.then is None and stop.turn is None:  # `session.interrupt()` stops everything.
+        return is_busy, queued
+    if stop.then and inbox.is_repeat(c, stop.then):  # That message has done its interrupting already.
         return False, []
-    steering = [entry for entry in unbegun if entry.mode == "steer"] if c.turn else []
-    current = (*c.turn.numbers, *(entry.number for entry in steering)) if c.turn else ()
-    if t.source != IDLE and (stop.then or stop.turn in current):
+
+    # Steering that has not entered yet belongs to the running turn, and ends with it.
+    steering: list[Accepted] = []
+    current_numbers: list[int] = []
+    if c.turn:
+        steering = [entry for entry in queued if entry.mode == "steer"]
+        current_numbers = [*c.turn.numbers, *(entry.number for entry in steering)]
+    if is_busy and (stop.then or stop.turn in current_numbers):
         return True, steering
-    return False, unbegun[:1] if stop.then else [entry for entry in unbegun if entry.number == stop.turn]
+    if stop.then:  # Between turns, a message interrupts the turn that is next.
+        return False, queued[:1]
+    return False, [entry for entry in queued if entry.number == stop.turn]
 
 
 # Guards
 
 
 def stops_current(t: TurnTransition) -> bool:
-    return _stopped(t)[0]
+    return _targets(t)[0]
 
 
 def stops_queued(t: TurnTransition) -> bool:
-    return bool(_stopped(t)[1])
+    return bool(_targets(t)[1])
 
 
 def brings_message(t: TurnTransition) -> bool:
+    """Whether the interrupt is a new message's, sent with `when_busy="interrupt"`."""
     return bool(t.data and t.data.then) and not inbox.is_repeat(t.context, t.data.then)
 
 
 def concerns_message(t: TurnTransition) -> bool:
+    """Whether a hook aborted or failed on a message, rather than within a turn."""
     return bool(t.data) and t.data.instead_of in inbox.MESSAGES
 
 
@@ -97,6 +120,7 @@ def concerns_message(t: TurnTransition) -> bool:
 
 
 def end_turn(t: TurnTransition) -> Conversation:
+    """Keep what the turn had produced, and set its outcome. `settle` then closes its calls, and the turn."""
     c, stop = t.context, t.data or _NO_STOP
     if stop.instead_of in inbox.MESSAGES:
         c = inbox.drop_next(c, OUTCOMES[t.event], reason_of(t))
@@ -107,13 +131,13 @@ def end_turn(t: TurnTransition) -> Conversation:
 
 
 def interrupt(t: TurnTransition) -> Conversation:
-    """Turns that had not begun end too, and their messages still enter, past the same hooks."""
-    current, unbegun = _stopped(t)
+    """End the turns that an interrupt is for. A queued one's message still enters, through its hooks."""
+    current, queued = _targets(t)
     c = end_turn(t) if current else t.context
     if current and c.turn:
         c = close_turn(calls.close_batch(c))
-    for entry in unbegun:
+    for entry in queued:
         c = inbox.end_queued_turn(c, entry, "interrupted", reason_of(t))
-    numbers = {entry.number for entry in unbegun}
+    numbers = {entry.number for entry in queued}
     c = replace(c, inbox=tuple(replace(e, mode="kept") if e.number in numbers else e for e in c.inbox))
     return inbox.put(c, t.data.then) if brings_message(t) else c

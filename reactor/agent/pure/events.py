@@ -12,7 +12,15 @@ ANY_TOOL = "*"  # Stands for the tools of a host that does not list them.
 
 
 class ToolOptions(Struct, frozen=True, omit_defaults=True):
-    """What the table needs to know of a tool."""
+    """What the table needs to know of a tool.
+
+    Attributes:
+        timeout: Seconds that a call may take, in place of `Limits.tool_timeout`.
+        idempotent: A call that a crash cut off may be started again.
+        alone: It is `parallel=False`.
+        host: The host runs it.
+        hooked: It has `before_tool` hooks.
+    """
 
     timeout: float | None = None
     idempotent: bool = False
@@ -63,7 +71,7 @@ class Stop(Struct, frozen=True, omit_defaults=True, kw_only=True):
         unstarted: Calls journalled as started that had not begun.
         usage: Tokens spent and not yet journalled.
         delivered: How many characters of the reply reached the listener.
-        passing: A model failure that is worth another try.
+        passing: A model's failure is transient, and so worth another try. Journals store this name.
         retry_after: Seconds that the provider asked to wait.
         instead_of: The event that a hook aborted or failed on.
         turn: Which turn an interrupt is for. By default, all of them.
@@ -93,7 +101,14 @@ class Denial(Struct, frozen=True, omit_defaults=True):
 
 
 class Approval(Struct, frozen=True, omit_defaults=True):
-    """A call that waits for a yes or no. For a child agent's call, `via` is the parent's call."""
+    """A call that waits for a yes or no.
+
+    Attributes:
+        id: What to pass to `approve` or `deny`.
+        call: The call, with the arguments that it would run with.
+        reason: Why it needs approval.
+        via: For a child agent's call, the id of the parent's call that runs the child.
+    """
 
     id: str
     call: ToolCall
@@ -109,7 +124,13 @@ class Answer(Struct, frozen=True, omit_defaults=True):
 
 
 class Summary(Struct, frozen=True, omit_defaults=True):
-    """A compaction: `text` stands in for the first `upto` of the messages that the model sees."""
+    """What a compaction returns.
+
+    Attributes:
+        text: What the model sees in place of the summarised messages.
+        upto: How many of the request's messages it stands for, from the first.
+        usage: The tokens that it cost.
+    """
 
     text: str
     upto: int

@@ -17,8 +17,8 @@ from reactor.agent.pure.turns import change_turn, limit_reached
 from reactor.machine.five_rows import IDLE
 
 MESSAGES = ("user_message", "notice")
-JOINING = ("steer", "note")
-WAKING = ("queue", "steer")
+JOINING = ("steer", "note")  # The modes of messages that enter a running turn.
+WAKING = ("queue", "steer")  # The modes of messages that start a turn if none is running.
 
 
 def _steering_first(inbox: Iterable[Accepted]) -> tuple[Accepted, ...]:
@@ -26,17 +26,19 @@ def _steering_first(inbox: Iterable[Accepted]) -> tuple[Accepted, ...]:
 
 
 def is_repeat(c: Conversation, incoming: Incoming) -> bool:
+    """Whether a message with this id has been accepted before."""
     return incoming.id is not None and c.accepted.find(incoming.id) is not None
 
 
 def put(c: Conversation, incoming: Incoming) -> Conversation:
+    """Give a message the next number, and add it to the inbox."""
     number = len(c.accepted) + 1
     mode = "queue" if incoming.mode == "reject" else incoming.mode
     inbox = (*c.inbox, Accepted(number, incoming.message, mode))
-    accepted = c.accepted.add(number, () if incoming.id is None else (incoming.id,))
-    return replace(
-        c, accepted=accepted, inbox=_steering_first(inbox) if c.turn and mode in JOINING else inbox
-    )
+    if c.turn and mode in JOINING:
+        inbox = _steering_first(inbox)
+    ids = () if incoming.id is None else (incoming.id,)
+    return replace(c, accepted=c.accepted.add(number, ids), inbox=inbox)
 
 
 def end_queued_turn(c: Conversation, entry: Accepted, outcome: Outcome, reason: str) -> Conversation:
@@ -48,10 +50,12 @@ def end_queued_turn(c: Conversation, entry: Accepted, outcome: Outcome, reason: 
 
 
 def drop_next(c: Conversation, outcome: Outcome, reason: str) -> Conversation:
+    """Take the next message out of the inbox without letting it enter."""
     return end_queued_turn(replace(c, inbox=c.inbox[1:]), c.inbox[0], outcome, reason)
 
 
 def _enter(t: TurnTransition) -> Conversation:
+    """Move the next message into the conversation. The event has its data, unless the record left it out."""
     c = t.context
     return replace(c, inbox=c.inbox[1:], messages=c.messages.add(t.data or c.inbox[0].message))
 
@@ -60,6 +64,7 @@ def _enter(t: TurnTransition) -> Conversation:
 
 
 def can_accept(t: TurnTransition) -> bool:
+    """Whether the message is new, and is not one to reject because a turn is running or queued."""
     c = t.context
     busy = t.source != IDLE or any(entry.mode in WAKING for entry in c.inbox)
     return not is_repeat(c, t.data) and not (busy and t.data.mode == "reject")
@@ -81,13 +86,18 @@ def accept(t: TurnTransition) -> Conversation:
 
 
 def begin_turn(t: TurnTransition) -> Conversation:
-    c, turn = _enter(t), TurnState((t.context.inbox[0].number,), len(t.context.messages), t.time)
-    return replace(c, turn=turn, inbox=_steering_first(c.inbox) if c.inbox else ())
+    turn = TurnState(numbers=(t.context.inbox[0].number,), first=len(t.context.messages), began=t.time)
+    c = _enter(t)
+    return replace(c, turn=turn, inbox=_steering_first(c.inbox))
 
 
 def take_in(t: TurnTransition) -> Conversation:
-    c, entry = _enter(t), t.context.inbox[0]
-    return change_turn(c, numbers=(*c.running.numbers, entry.number)) if entry.mode == "steer" else c
+    """A message enters without starting a turn. If it steers, the running turn becomes its turn too."""
+    entry = t.context.inbox[0]
+    c = _enter(t)
+    if entry.mode == "steer":
+        return change_turn(c, numbers=(*c.running.numbers, entry.number))
+    return c
 
 
 def deny_message(t: TurnTransition) -> Conversation:

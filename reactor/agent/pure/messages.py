@@ -23,7 +23,15 @@ else:
 
 
 class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Tokens. The input count includes those read from and written to a cache; the output, reasoning."""
+    """A count of tokens. Counts can be added and subtracted.
+
+    Attributes:
+        input_tokens: All tokens sent, those read from and written to a cache included.
+        output_tokens: All tokens generated, reasoning included.
+        cache_read_tokens: Those of the input that were read from a cache.
+        cache_write_tokens: Those of the input that were written to a cache.
+        reasoning_tokens: Those of the output that were reasoning.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -52,7 +60,13 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Image(Struct, frozen=True, omit_defaults=True):
-    """A picture: its bytes and their media type, or a URL for the provider to fetch."""
+    """A picture in a message or a result.
+
+    Attributes:
+        data: Its bytes.
+        media_type: The type of those bytes.
+        url: Where the provider can fetch it, in place of `data`.
+    """
 
     data: bytes = b""
     media_type: str = "image/png"
@@ -78,7 +92,13 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
 
 
 class UserMessage(Struct, frozen=True, omit_defaults=True, weakref=True, tag_field="role", tag="user"):
-    """What the user said or, if it has a `source`, news from elsewhere: a notice, feedback, a summary."""
+    """What the user said, or a notification from elsewhere.
+
+    Attributes:
+        text: The text.
+        images: Pictures that go with it.
+        source: None for the user. Otherwise a notification's source, `feedback` or `summary`.
+    """
 
     text: str = ""
     images: Many[Image] = ()

@@ -9,7 +9,7 @@ from reactor.agent.pure.events import Summary
 from reactor.agent.pure.messages import Reply, Usage, UserMessage, read_only_reply
 from reactor.core import tokens
 
-LONGEST_BACK_OFF = 60
+LONGEST_BACK_OFF = 60  # Seconds.
 
 
 def change_turn(c: Conversation, **changes: Any) -> Conversation:
@@ -65,8 +65,8 @@ def denies_answer(t: TurnTransition) -> bool:
 
 def can_retry(t: TurnTransition) -> bool:
     allowed = t.context.settings.limits.model_retries
-    passing = t.event != "model_failed" or t.data.passing
-    return passing and (allowed is None or t.context.running.retries < allowed)
+    transient = t.event != "model_failed" or t.data.passing
+    return transient and (allowed is None or t.context.running.retries < allowed)
 
 
 # Updates
@@ -77,11 +77,13 @@ def record_reply(t: TurnTransition) -> Conversation:
 
 
 def add_feedback(t: TurnTransition) -> Conversation:
+    """Keep a denied answer, and add the hook's reason for the model to read."""
     c = add_reply(t.context, t.data.reply)
     return replace(c, messages=c.messages.add(UserMessage(t.data.reason, source="feedback")))
 
 
 def back_off(t: TurnTransition) -> Conversation:
+    """Drop the failed try, and set when the next is due."""
     c = t.context
     delay = min(c.settings.limits.retry_delay * 2 ** min(c.running.retries, 30), LONGEST_BACK_OFF)
     if t.data and t.data.retry_after is not None:
@@ -99,13 +101,21 @@ def begin_compacting(t: TurnTransition) -> Conversation:
 
 
 def compact(t: TurnTransition) -> Conversation:
+    """Have a summary stand in for the first messages, in what the model sees. None is ever removed."""
     summary: Summary | None = t.data
     if summary is None:
         return t.context
     c = spend(t.context, summary.usage)
-    cut = min(c.summarised + summary.upto - bool(c.summary), len(c.messages))
+
+    # `upto` counts what the model saw, in which an earlier summary is one message.
+    cut = c.summarised + summary.upto
+    if c.summary:
+        cut -= 1
+    cut = min(cut, len(c.messages))
     while 0 < cut < len(c.messages) and c.messages[cut].role == "tool":  # A call stays with its result.
         cut -= 1
     if cut > c.summarised or (c.summary and cut == c.summarised):
         c = replace(c, summary=UserMessage(summary.text, source="summary"), summarised=cut)
-    return change_turn(c, asked_at=t.time) if c.turn else c
+    if c.turn:  # The model call that follows gets the whole of its timeouts.
+        c = change_turn(c, asked_at=t.time)
+    return c

@@ -44,45 +44,64 @@ class ModelStep:
     """
 
     def __init__(self, request: ModelRequest) -> None:
-        self.request, self.reply = request, Reply()
+        self.request = request
+        self.reply = Reply()
         self.feedback: str | None = None
         self._provided: Reply | None = None
 
     def provide(self, reply: Reply) -> None:
-        """Say what the model answered."""
+        """Say what the model answered.
+
+        Args:
+            reply: The model's reply.
+        """
         self._provided = validation.reply(reply)
 
 
 class ToolUse:
-    """One call of a tracked turn, which the journal names as started.
+    """One call of a tracked turn, which the journal names as started. Made by `TrackedTurn.tool_call`.
+
+    Args:
+        call: The call.
+        arguments: As the `before_tool` hooks left them. Run the tool with these.
 
     Attributes:
-        arguments: As the `before_tool` hooks left them. Run the tool with these.
         result: After the block, the result as hooks left it and the journal holds it.
     """
 
     def __init__(self, call: ToolCall, arguments: dict[str, Any]) -> None:
-        self._call, self.arguments = call, validation.changed_call(call, arguments).arguments
+        self._call = call
+        self.arguments = validation.changed_call(call, arguments).arguments
         self.result = validation.result(call, None)
 
     def provide(self, result: Any) -> None:
-        """Say what the tool returned."""
+        """Say what the tool returned.
+
+        Args:
+            result: Anything that a tool of Reactor's may return.
+        """
         self.result = validation.result(self._call, result)
 
 
 class TrackedTurn:
     """A turn that the host is running. Made by `Tracker.turn`.
 
-    Attributes:
+    Args:
+        session: The session that it is in.
+        driver: That session's driver.
+        number: The number of the turn's message.
         text: The user's message, as hooks left it.
     """
 
     def __init__(self, session: Session[Any], driver: TrackingDriver, number: int, text: str) -> None:
-        self._session, self._driver, self._number, self.text = session, driver, number, text
+        self._session = session
+        self._driver = driver
+        self._number = number
+        self.text = text
         self._one_step = anyio.Lock()
-        self._unmarked: list[ToolCall] = []
-        self._batch_at = 0
-        self._broken: tuple[Handoff, str] | None = None  # A step that the host may try again.
+        self._unmarked: list[ToolCall] = []  # The last reply's calls that the host has not marked yet.
+        self._batch_at = 0  # That reply's index in the conversation.
+        self._failed_step: tuple[Handoff, str] | None = None  # A step that the host may try again.
 
     @staticmethod
     def current() -> "TrackedTurn":
@@ -91,7 +110,8 @@ class TrackedTurn:
         Raises:
             Closed: There is none. Within a tool call there is none either.
         """
-        if (turn := current_turn.get()) is None:
+        turn = current_turn.get()
+        if turn is None:
             raise Closed("no turn is being tracked here; run this inside `async with tracker.turn(text)`")
         return turn
 
@@ -104,7 +124,8 @@ class TrackedTurn:
     def result(self) -> Result[str]:
         """How the turn ended, once its block has."""
         c = self._driver.conversation
-        if (ending := c.endings.find(self._number)) is None:
+        ending = c.endings.find(self._number)
+        if ending is None:
             raise RuntimeError("the turn is not over; read its result after its block")
         return result_of(c, ending)
 
@@ -127,7 +148,7 @@ class TrackedTurn:
                     if step._provided is None:
                         raise RuntimeError("a model step must end with step.provide(reply)")
             except BaseException as error:
-                self._broken = handoff, describe(error)
+                self._failed_step = handoff, describe(error)
                 raise
             handoff.output = step._provided
             await self._until(lambda: token not in driver.loop.snapshot.plan.jobs)
@@ -142,13 +163,15 @@ class TrackedTurn:
     async def tool_call(self, call: ToolCall) -> AsyncIterator[ToolUse]:
         """Mark one call. Entering waits for its hooks and any approval. An error leaves the block as itself.
 
-        A call that the last reply did not make is first journalled as a step of its own.
+        Args:
+            call: One of the last reply's calls. Any other is first journalled as a step of its own.
 
         Raises:
             ToolError: With the text to give the model. On entry: the call is refused, and the block does
                 not run. On exit: it timed out, or a hook withheld its result.
         """
-        if (known := self._claim(call)) is None:
+        known = self._claim(call)
+        if known is None:
             async with self.model_step() as step:
                 step.provide(Reply(tool_calls=(call,)))
             if not self._unmarked:
@@ -176,9 +199,11 @@ class TrackedTurn:
             finally:
                 current_turn.reset(outer)
         except anyio.get_cancelled_exc_class():
-            began = handoff.input is not None
-            cut = result_for(known, *(("unknown", CUT_OFF) if began else ("cancelled", NEVER_STARTED)))
-            handoff.output = handoff.output or cut
+            # The host's own task was cancelled. The job must still end, with the truth about the call.
+            if handoff.output is None and handoff.input is None:
+                handoff.output = result_for(known, "cancelled", NEVER_STARTED)
+            elif handoff.output is None:
+                handoff.output = result_for(known, "unknown", CUT_OFF)
             driver.loop.waiters.wake_readers()
             raise
         await self._until(result)
@@ -187,8 +212,14 @@ class TrackedTurn:
             raise ToolError(use.result.text)
 
     def skip(self, call: ToolCall, reason: str) -> None:
-        """Give an `error` result to a call that the host will not run, such as one with bad arguments."""
-        if known := self._claim(call):
+        """Give an `error` result to a call that the host will not run, such as one with bad arguments.
+
+        Args:
+            call: One of the last reply's calls.
+            reason: The result's text.
+        """
+        known = self._claim(call)
+        if known:
             self._driver.skipped[known.id] = result_for(known, "error", encodable(reason))
             self._driver.loop.waiters.wake_readers()
 
@@ -196,12 +227,15 @@ class TrackedTurn:
         """The last reply's own form of this call. Its id differs if the model's was empty or repeated."""
         named = [each for each in self._unmarked if each.name == call.name]
         found = [each for each in named if each.id == call.id]
-        found = found or [each for each in named if each.arguments == call.arguments]
-        if found:
-            self._unmarked.remove(found[0])
-        return found[0] if found else None
+        if not found:
+            found = [each for each in named if each.arguments == call.arguments]
+        if not found:
+            return None
+        self._unmarked.remove(found[0])
+        return found[0]
 
     def _result_of(self, call: ToolCall, batch_at: int) -> ToolResult | None:
+        """A call's result, whether its batch is still open or has entered the conversation."""
         c = self._driver.conversation
         size = len(c.messages[batch_at].tool_calls)
         results = [
@@ -211,34 +245,38 @@ class TrackedTurn:
         return next((r for r in results if isinstance(r, ToolResult) and r.call_id == call.id), None)
 
     async def _next_step(self) -> tuple[str, Handoff]:
+        """Close what the host left open in the last step, and wait until the next one's request is ready."""
         driver = self._driver
         self._stop_if_over()
         while self._unmarked:
             call = self._unmarked.pop()
             driver.skipped[call.id] = result_for(call, "cancelled", NEVER_STARTED)
-        if self._broken:
-            (broken, why), self._broken = self._broken, None
-            broken.output = ModelError(why, retryable=True, retry_after=0)
+        if self._failed_step:
+            failed, why = self._failed_step
+            self._failed_step = None
+            failed.output = ModelError(why, retryable=True, retry_after=0)
         if driver.loop.snapshot.state == RESPONDING:
             await self._reopen()
 
         def unclaimed_step() -> str | None:
-            asking = driver.conversation.running.model_token
-            return None if asking in driver.handoffs else asking
+            token = driver.conversation.running.model_token
+            return None if token in driver.handoffs else token
 
+        # A step can time out before its request is ready. The host then claims the retry instead.
         while True:
             await self._until(unclaimed_step)
             token, handoff = unclaimed_step() or "", Handoff()
             driver.handoffs, driver.skipped = {token: handoff}, {}
-            self._broken = handoff, "the host left the step before it began"
+            self._failed_step = handoff, "the host left the step before it began"
             await self._until(lambda: handoff.input or unclaimed_step())  # noqa: B023
-            self._broken = None
+            self._failed_step = None
             if not unclaimed_step():
                 return token, handoff
 
     async def _reopen(self) -> None:
         """The host goes on past an answer, which to the table is steering."""
-        if limit := limit_reached(self._driver.conversation):
+        limit = limit_reached(self._driver.conversation)
+        if limit:
             await self._driver.end_turn(
                 Event("aborted", Stop(reason=f"the host asked for another step past {limit}"))
             )

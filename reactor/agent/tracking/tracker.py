@@ -26,10 +26,17 @@ LEFT_EARLY = "the host left the turn before an answer"
 
 
 class Tracker:
-    """A conversation that the host runs. Made by `track()`. Its other members are as a `Session`'s."""
+    """A conversation that the host runs. Made by `track()`.
+
+    Args:
+        session: The session behind it.
+        driver: That session's driver.
+    """
 
     def __init__(self, session: Session[Any], driver: TrackingDriver) -> None:
-        self._session, self._driver, self._one_turn = session, driver, anyio.Lock()
+        self._session = session
+        self._driver = driver
+        self._one_turn = anyio.Lock()
 
     @contextlib.asynccontextmanager
     async def turn(self, text: str, *, images: Iterable[Image] = ()) -> AsyncIterator[TrackedTurn]:
@@ -37,23 +44,36 @@ class Tracker:
 
         An interrupt, a limit or a hook that ends the turn cancels the block, which then ends quietly:
         see `turn.result`. The host's own error ends the turn `failed`, and leaves the block as itself.
+
+        Args:
+            text: The user's message.
+            images: Pictures that go with the text.
         """
         driver = self._driver
         async with one_at_a_time(self._one_turn, "turn"):
             with self._shielded():  # Once it is accepted, only this block can end the turn.
                 sent = await self._session.send(text, images=images)
-            turn, scope = TrackedTurn(self._session, driver, sent.id, text), anyio.CancelScope()
-            driver.on_step = lambda: scope.cancel() if sent.done else None
+            turn = TrackedTurn(self._session, driver, sent.id, text)
+            scope = anyio.CancelScope()
+
+            def cancel_block_if_over() -> None:
+                if sent.done:
+                    scope.cancel()
+
+            driver.on_step = cancel_block_if_over
+            # The event that ends the turn when the block does. With None, the turn ends with its answer.
             end: Event | None = Event(INTERRUPT, Stop(reason=LEFT_EARLY))
             outer = current_turn.set(turn)
             try:
                 await self._wait_for_start(sent)
-                if running := driver.conversation.turn:
+                running = driver.conversation.turn
+                if running:
                     turn.text = driver.conversation.messages[running.first].text
                 with scope:
-                    driver.on_step()
+                    cancel_block_if_over()
                     yield turn
-                    end = None if self.state == RESPONDING else end
+                    if self.state == RESPONDING:
+                        end = None
             except Exception as error:
                 if not (sent.done and _is_stop(error)):
                     end = Event("failed", Stop(reason=describe(error)))
@@ -75,10 +95,15 @@ class Tracker:
             raise
 
     async def _wait_for_start(self, sent: Turn[Any]) -> None:
-        """A turn ahead of this one has no block: its task was cancelled while its message was on its way."""
+        """Wait until this turn is the running one.
+
+        Another can be ahead of it only if its task was cancelled while its message was being sent. That one
+        has no block to run it, so it is interrupted.
+        """
         driver = self._driver
         await driver.until(lambda: sent.done or driver.conversation.turn)
-        if (ahead := self._session.turn) and ahead.id != sent.id:
+        ahead = self._session.turn
+        if ahead and ahead.id != sent.id:
             ahead.interrupt(LEFT_EARLY)
             await driver.until(lambda: ahead.done)
             await self._wait_for_start(sent)
@@ -113,19 +138,37 @@ class Tracker:
         return self._session.approvals
 
     def interrupt(self, reason: str = "interrupted", *, delivered: int | None = None) -> None:
-        """End the running turn, and cancel its block. A plain call, from any thread."""
+        """End the running turn, and cancel its block. A plain call, from any thread.
+
+        Args:
+            reason: Becomes the result's `error`.
+            delivered: Keep only this many characters of the reply: what the listener heard.
+        """
         self._session.interrupt(reason, delivered=delivered)
 
     async def approve(self, id: str) -> None:
-        """Let a call in `approvals` enter its block."""
+        """Let a call that waits for approval enter its block.
+
+        Args:
+            id: The id of one of `approvals`.
+        """
         await self._session.approve(id)
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
-        """Refuse a call in `approvals`."""
+        """Refuse a call that waits for approval.
+
+        Args:
+            id: The id of one of `approvals`.
+            reason: What the model is told.
+        """
         await self._session.deny(id, reason)
 
     def updates(self, after: str | None = None) -> AsyncGenerator[Update, None]:
-        """What happens in the conversation, until the tracker closes."""
+        """What happens in the conversation, until the tracker closes.
+
+        Args:
+            after: The cursor of the last update seen, as for `Session.updates`.
+        """
         return self._session.updates(after)
 
 
@@ -153,13 +196,18 @@ async def track(
 ) -> AsyncIterator[Tracker]:
     """Put the turn table, hooks, limits, interrupts and a journal around a loop that the host keeps.
 
-    The arguments are as for `Agent` and `Agent.session`, but for these.
-
     Args:
         tools: The names of the host's tools. Calls of others are then refused, and a hook that names
             another is an error. By default any name is taken.
+        hooks: Hooks of every kind, run in this order.
         limits: The host decides how many calls run together, so `max_parallel_tools` does not apply.
-        journal: One that exists goes on. A turn that it leaves unfinished ends `interrupted`.
+        journal: A path or a `Journal`. A turn that it leaves unfinished ends `interrupted`.
+        deps: Anything that hooks need, as `ctx.deps`.
+        history: Messages to start from.
+        id: The conversation's name in its journal and log. By default a random one.
+        approver: Called with each `Approval`. True approves; False or `Deny(reason)` does not.
+        log: A structlog logger. By default the host's, if it has configured structlog.
+        log_data: Put message text and arguments in the log too.
     """
     limits = dataclasses.replace(checked_limits(limits), max_parallel_tools=None)
     driver = TrackingDriver(tools, hooks, limits, SessionOptions(journal, deps, id, approver, log, log_data))

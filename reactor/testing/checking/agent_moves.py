@@ -20,14 +20,18 @@ from reactor.machine.types import Event
 from reactor.testing.checking.report import Bounds
 from reactor.testing.checking.walk import Move, Node
 
-CRASHES, COMPACTIONS = 0, 1
+CRASHES, COMPACTIONS = 0, 1  # The budgets, as indexes in `Node.spent`.
 _ANSWER, _STREAMED = Reply("The answer."), "The an"
 _WHY = "a hook said no"
 
 
 class AgentMoves:
+    """Called with a node, it yields every `Move` that the agent's world could make next."""
+
     def __init__(self, agent: Agent[Any], settings: Settings, bounds: Bounds) -> None:
-        self._bounds, self._hooked, self._compacts = bounds, bool(agent.hooks), agent.compaction is not None
+        self._bounds = bounds
+        self._hooked = bool(agent.hooks)
+        self._compacts = agent.compaction is not None
         self._replies = list(_replies(settings, bounds.calls))
 
     def __call__(self, node: Node) -> Iterator[Move]:
@@ -42,7 +46,7 @@ class AgentMoves:
                 for event in self._results(job, snapshot.context):
                     yield Move(Event(event.name, event.data, token), needed=True)
         for token, timer in plan.timers.items():
-            for data in _stamps(snapshot, Stop()) if timer.event in _STOPPING else [timer.data]:
+            for data in _with_partial_results(snapshot, Stop()) if timer.event in _STOPPING else [timer.data]:
                 yield Move(Event(timer.event, data, token), needed=True)
         yield from self._messages(snapshot)
         yield from self._interrupts(snapshot)
@@ -56,8 +60,8 @@ class AgentMoves:
     def _results(self, job: Job, c: Conversation) -> Iterator[Event]:
         if job.kind == "model":
             yield from self._replies
-            for passing in (True, False):
-                yield Event("model_failed", Stop(reason="it broke", text=_STREAMED, passing=passing))
+            for transient in (True, False):
+                yield Event("model_failed", Stop(reason="it broke", text=_STREAMED, passing=transient))
             if self._hooked:
                 yield Event("aborted", Stop(reason=_WHY))
                 for reply in self._replies[:2]:
@@ -93,17 +97,19 @@ class AgentMoves:
             for mode in ("queue", "steer", "note", "reject"):
                 event = Event("message_accepted", _incoming(sent + 1, mode))
                 yield Move(event, outside=True, needed=mode != "reject")
-            news = replace(
+            notification = replace(
                 _incoming(sent + 1, "steer"), message=UserMessage(f"News {sent + 1}", source="host")
             )
             if snapshot.state == IDLE:
-                yield Move(Event("message_accepted", news), outside=True, needed=True)
-            stop = _stamps(snapshot, Stop(reason="a new message", then=_incoming(sent + 1, "queue")))[0]
+                yield Move(Event("message_accepted", notification), outside=True, needed=True)
+            stop = _with_partial_results(
+                snapshot, Stop(reason="a new message", then=_incoming(sent + 1, "queue"))
+            )[0]
             yield Move(Event("interrupt", stop), outside=True, needed=True)
 
     def _interrupts(self, snapshot: Snapshot[Conversation]) -> Iterator[Move]:
         c = snapshot.context
-        stops = _stamps(snapshot, Stop(reason="stop"), every=True)
+        stops = _with_partial_results(snapshot, Stop(reason="stop"), every=True)
         numbers = [*(c.turn.numbers[:1] if c.turn and c.inbox else ()), *(e.number for e in c.inbox)]
         for stop in stops + [replace(stops[0], turn=number) for number in numbers]:
             yield Move(
@@ -114,13 +120,18 @@ class AgentMoves:
 _STOPPING = ("turn_timeout", "model_timeout", "stall_timeout")
 
 
+def tool_of_each_kind(settings: Settings) -> list[str]:
+    """The name of one tool for each set of options. The table treats tools with the same options alike."""
+    by_options = {
+        replace(options, timeout=options.timeout and 1): name for name, options in settings.tools.items()
+    }
+    return list(by_options.values())
+
+
 def _replies(settings: Settings, most: int) -> Iterator[Event]:
     """An answer, then every sequence of calls, with one tool standing for all that have the same options."""
     yield Event("ready_to_respond", _ANSWER)
-    kinds = {
-        replace(options, timeout=options.timeout and 1): name for name, options in settings.tools.items()
-    }
-    names = list(kinds.values())
+    names = tool_of_each_kind(settings)
     # Each reply numbers its calls from 1, as some models do, so later ones repeat ids.
     batches = [
         tuple(ToolCall(f"c{index}", name) for index, name in enumerate(chosen, 1))
@@ -138,6 +149,7 @@ def _replies(settings: Settings, most: int) -> Iterator[Event]:
 
 
 def _verdicts(event: str, reply: Reply | None) -> Iterator[Event]:
+    """What a hook's `Deny`, `Abort` and failure each turn an event into."""
     yield Event("denied", Denial(event, _WHY, reply))
     yield Event("aborted", Stop(reason=_WHY, instead_of=event))
     yield Event("failed", Stop(reason="a hook broke", instead_of=event))
@@ -162,8 +174,11 @@ def _compactions(snapshot: Snapshot[Conversation]) -> Iterator[Move]:
             yield Move(event, outside=True, needed=True, spends=COMPACTIONS)
 
 
-def _stamps(snapshot: Snapshot[Conversation], stop: Stop, every: bool = False) -> list[Stop]:
-    """A stop, with what the loop may know beyond the journal: text, and results that a hook holds up."""
+def _with_partial_results(snapshot: Snapshot[Conversation], stop: Stop, every: bool = False) -> list[Stop]:
+    """A stop, with each thing that the loop may attach: text, and results that a hook holds up.
+
+    Without `every`, a running batch gets only one of its variants, to keep the walk small.
+    """
     jobs = snapshot.plan.jobs.values()
     if any(job.kind == "model" for job in jobs):
         stops = [replace(stop, text=_STREAMED), stop, replace(stop, reply=_ANSWER)]

@@ -22,7 +22,7 @@ from reactor.machine.types import Event
 from reactor.testing.checking.agent_moves import AgentMoves, late_result
 from reactor.testing.checking.report import Bounds
 from reactor.testing.checking.traces import record
-from reactor.testing.checking.walk import Flaw, Move, Node
+from reactor.testing.checking.walk import Move, Node, Violation
 from reactor.testing.promises import STEP_PROMISES, Memory, observe, remember, replayable
 
 _TURN_TIMEOUT = frozenset(["turn_timeout"])
@@ -35,6 +35,8 @@ class _Notes(Struct):
 
 
 class AgentWorld:
+    """The `World` of an agent. `_Notes` has what each of its nodes keeps."""
+
     deepest = math.inf
 
     def __init__(self, agent: Agent[Any], bounds: Bounds, resting: frozenset[str]) -> None:
@@ -45,7 +47,8 @@ class AgentWorld:
             model_retries=limits.model_retries and min(limits.model_retries, bounds.retries),
         )
         self.seed = InitialContext(replace(AgentSpec(agent).settings, limits=self.limits))
-        self.machine, self._resting = agent.machine, resting
+        self.machine = agent.machine
+        self._resting = resting
         self._moves = AgentMoves(agent, self.seed.settings, bounds)
         first = begin(self.machine, self.seed, 0.0)
         header = header_of(self.machine, "check", encode(self.seed), first)
@@ -58,25 +61,32 @@ class AgentWorld:
         yield from self._moves(node)
         yield from (Move(event, outside=True) for event in node.notes.late.values())
 
-    def judge(self, node: Node) -> Flaw | None:
+    def judge(self, node: Node) -> Violation | None:
         assert node.parent
         before, notes = node.parent.step.snapshot, node.parent.notes
         seen = observe(before, node.step, notes.memory)
         for name, promise in STEP_PROMISES.items():
-            if how := promise(seen):
-                return Flaw(name, "", how)
+            how = promise(seen)
+            if how:
+                return Violation(name, "", how)
         memory, late = remember(seen), notes.late
         if memory.cancelled is not notes.memory.cancelled:
             for token in node.step.cancel:
                 job = before.plan.jobs[token]
-                if token in memory.cancelled and (event := late_result(token, job)):
+                event = late_result(token, job)
+                if event and token in memory.cancelled:
                     late = {**late, job.kind: event}
         node.notes = _Notes(memory, late)
         return None
 
     def key(self, node: Node) -> Hashable:
+        """All that the table's rows and the promises can tell two runs apart by, leaving out text and times.
+
+        `docs/checking.md` lists it. A part is None or False where it cannot matter, so that runs merge.
+        """
         snapshot: Snapshot[Conversation] = node.step.snapshot
-        c, memory, limits, turn = snapshot.context, node.notes.memory, self.limits, snapshot.context.turn
+        c, turn = snapshot.context, snapshot.context.turn
+        memory, limits = node.notes.memory, self.limits
         inbox = tuple([(entry.mode, entry.number, entry.number in memory.steering) for entry in c.inbox])
         progress = turn and (
             limits.max_steps and (turn.steps, memory.steps),
@@ -97,20 +107,22 @@ class AgentWorld:
             )
         return snapshot.state, len(c.accepted), inbox, progress, here
 
-    def inspect(self, node: Node) -> Iterator[Flaw]:
+    def inspect(self, node: Node) -> Iterator[Violation]:
         snapshot = node.step.snapshot
         if node.parent:
-            node.notes.journal = (*node.parent.notes.journal, record(node.parent.step.snapshot, node.step))
+            node.notes.journal = (*node.parent.notes.journal, record(node.step))
         try:
             how = replayable(snapshot, Replay(Reader(node.notes.journal, "the journal"), self.machine).last())
         except JournalError as error:
             how = str(error)
         if how:
-            yield Flaw("Replayable", "", how)
-        if waits := self._untimed(snapshot):
-            yield Flaw("no timeout", waits, f"{snapshot.state} can wait for ever on {waits} work")
+            yield Violation("Replayable", "", how)
+        waits = self._untimed(snapshot)
+        if waits:
+            yield Violation("no timeout", waits, f"{snapshot.state} can wait for ever on {waits} work")
 
     def _untimed(self, snapshot: Snapshot[Conversation]) -> str | None:
+        """The kind of work that the run could wait on forever, because no timer is set."""
         plan = snapshot.plan
         if plan.timers or plan.due or snapshot.state == IDLE or snapshot.state in self._resting:
             return None
@@ -119,7 +131,7 @@ class AgentWorld:
             return None
         return min(kinds, default=None)
 
-    def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
+    def running_limits(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
         return _TURN_TIMEOUT if self.limits.turn_timeout and taken.snapshot.context.turn else frozenset()
 
 

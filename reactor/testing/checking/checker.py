@@ -1,5 +1,6 @@
 """`check`: chooses the worlds to walk for an agent or a machine, and reports on them."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -7,20 +8,25 @@ from typing import Any
 from reactor.agent.agent import Agent
 from reactor.agent.hooks import before_tool
 from reactor.agent.pure.table import COMPACTING
+from reactor.agent.spec import AgentSpec
 from reactor.agent.tools import Tool
 from reactor.core import PlannedMachine
 from reactor.core.limits import Limits, checked_limits
 from reactor.errors import BuildError
 from reactor.machine.table import Machine
 from reactor.machine.types import Event, Row, name_of
+from reactor.runtime.hooks import after, before
 from reactor.suggestions import checks_keywords, did_you_mean
 from reactor.testing.checking.agent_world import AgentWorld
 from reactor.testing.checking.machine_world import MachineWorld, OpenGuardWorld
 from reactor.testing.checking.report import Bounds, CheckReport, Finding
+from reactor.testing.checking.scheduler_subjects import AgentSubject, MachineSubject
+from reactor.testing.checking.scheduler_world import Subject, walk_scheduler
 from reactor.testing.checking.traces import agent_scenario, machine_scenario
-from reactor.testing.checking.walk import Flaw, Invariant, Walk, World
+from reactor.testing.checking.walk import Invariant, Violation, Walk, World
 
-_RACES = "Races in the loop, and effects such as callbacks. Those are the sweep's job."
+_RACES = "Races in the loop's own tasks, and effects such as callbacks. Those are the sweep's job."
+_NO_SCHEDULER = "The scheduler. It is walked only once nothing cuts the table's walk short."
 _TIME = "Time: any timer may fire at any moment, so a trace may need other durations than yours."
 
 
@@ -36,7 +42,10 @@ def check(
     limits: Limits | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> CheckReport:
-    """Walk every ordering of events on the pure core, within bounds. No model, tool, hook or effect runs.
+    """Walk every ordering of events, within bounds. No model, tool, hook or effect runs.
+
+    There are two walks. One takes the table through whole events. The other takes the scheduler through what
+    happens between them: queueing, early cancellation, and hooks that are cut short.
 
     Args:
         subject: An agent or a machine. By default, a stock agent that uses every row of the turn table.
@@ -47,8 +56,11 @@ def check(
         context: A plain machine's initial context. With this, `events` or `invariants`, its own guards
             and updates are run too.
         events: For a plain machine, events with samples of their data.
-        limits: The limits that a plain machine runs under. `max_transitions` is a backstop.
+        limits: The limits that a plain machine runs under. `max_transitions` ends any cycle.
         progress: Called now and then with the states visited and the states found so far.
+
+    Returns:
+        The findings, and what was and was not looked at.
     """
     if subject is None or subject is Agent.machine:
         subject = stock_agent()
@@ -57,7 +69,8 @@ def check(
     bounds, rules, samples = bounds or Bounds(), tuple(invariants), tuple(events)
     rests = frozenset([resting] if isinstance(resting, str) else resting)
     machine = subject.machine if isinstance(subject, Agent) else subject
-    if mistakes := list(_mistakes(machine, rules, rests, samples)):
+    mistakes = list(_mistakes(machine, rules, rests, samples))
+    if mistakes:
         raise BuildError(*mistakes)
 
     def walk(world: World, rules: Sequence[Invariant]) -> Walk:
@@ -69,16 +82,36 @@ def check(
         if context is not None or samples or limits:
             raise BuildError("context, events and limits are for a plain machine; an agent has its own")
         world = AgentWorld(subject, bounds, rests)
-        return _agent_report(subject, world, walk(world, rules), bounds)
+        table_walk = walk(world, rules)
+        report = _agent_report(subject, world, table_walk, bounds)
+        return _with_scheduler(report, AgentSubject(AgentSpec(subject), bounds), table_walk, bounds)
     limits = checked_limits(limits)
-    walks = [walk(OpenGuardWorld(machine, limits, rests), ())]
+    open_world = OpenGuardWorld(machine, limits, rests)
+    walks = [walk(open_world, ())]
     if context is not None or samples or rules:
         walks.append(walk(MachineWorld(machine, context, samples, bounds.events, limits, rests), rules))
-    return _machine_report(machine, walks, bounds, rests)
+    report = _machine_report(machine, walks, bounds, rests)
+    return _with_scheduler(report, MachineSubject(open_world), walks[0], bounds)
+
+
+def _with_scheduler(report: CheckReport, subject: Subject, table_walk: Walk, bounds: Bounds) -> CheckReport:
+    """Add the scheduler's walk to a report."""
+    if not table_walk.complete:  # It would only meet the same fault again.
+        return dataclasses.replace(report, unseen=(*report.unseen, _NO_SCHEDULER))
+    states, violations = walk_scheduler(
+        subject, faults=bounds.faults, crashes=bounds.crashes, states=bounds.states
+    )
+    found = [Finding(each.kind, each.message, tuple(each.trace)) for each in violations]
+    return dataclasses.replace(
+        report,
+        bounds=f"{report.bounds}; in the scheduler, {_count(bounds.faults, 'fault', 'faults')} a run",
+        findings=_sorted([*report.findings, *found]),
+        scheduler_states=states,
+    )
 
 
 def stock_agent() -> Agent[Any]:
-    """An agent with each kind of tool, a hook, `respond` and compaction. None of them ever runs."""
+    """An agent with each kind of tool, hooks, `respond` and compaction. None of them ever runs."""
 
     async def never_run(*_: Any) -> Any:
         raise NotImplementedError
@@ -88,7 +121,7 @@ def stock_agent() -> Agent[Any]:
         Tool("charge", run=never_run),
         Tool("write", run=never_run, parallel=False),
     ]
-    hooks = [before_tool("charge")(lambda call: None)]
+    hooks = [before_tool("charge")(never_run), before(never_run), after(never_run)]
     return Agent(
         never_run, tools=tools, hooks=hooks, respond=never_run, compaction=never_run, name="stock agent"
     )
@@ -104,16 +137,20 @@ def _mistakes(
         yield f"resting: there is no state {name!r}{did_you_mean(name, machine.states)}"
     for event in samples:
         if not isinstance(event, Event):
-            yield f"events holds Event(name, data), not {event!r}"
+            yield f"events must hold Event(name, data), got {event!r}"
         elif event.name not in machine.events:
             yield f"events: no row takes {event.name!r}{did_you_mean(event.name, machine.events)}"
 
 
 def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Bounds) -> CheckReport:
-    flaws = list(walk.flaws.values())
+    violations = list(walk.violations.values())
     if walk.complete:
-        unused = [COMPACTING] * (agent.compaction is None) + ["TOOL_CALL"] * (not bounds.calls)
-        flaws += [flaw for flaw in _unreachable(walk) if flaw.subject not in unused]
+        unused = []  # The states that this agent, within these bounds, is not meant to reach.
+        if agent.compaction is None:
+            unused.append(COMPACTING)
+        if bounds.calls == 0:
+            unused.append("TOOL_CALL")
+        violations += [violation for violation in _unreachable(walk) if violation.subject not in unused]
     findings = [
         Finding(
             f.kind,
@@ -121,7 +158,7 @@ def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Boun
             tuple(f.trace),
             agent_scenario(world.machine, world.seed, f.trace, f.kind == "no timeout"),
         )
-        for f in flaws
+        for f in violations
     ]
     counts = [
         _count(bounds.turns, "turn", "turns"),
@@ -129,9 +166,10 @@ def _agent_report(agent: Agent[Any], world: AgentWorld, walk: Walk, bounds: Boun
         _count(bounds.calls, "parallel call", "parallel calls"),
         _count(world.limits.model_retries, "retry", "retries") + " a step",
         _count(bounds.crashes, "crash", "crashes"),
-        *["1 compaction"] * (agent.compaction is not None),
-        "any number of other faults",
     ]
+    if agent.compaction:
+        counts.append("1 compaction")
+    counts.append("any number of other faults")
     unseen = (
         "The inside of a model, tool or hook: each is taken to do anything that it could.",
         "What text says, and earlier history: runs that differ only in those are merged.",
@@ -150,10 +188,15 @@ def _machine_report(
     findings: dict[tuple[str, str], Finding] = {}
     for walk in reversed(walks):  # A trace that the real guards allow is the better one to show.
         whole = [*_unreachable(walk), *_dead_ends(walk, resting)] if walk.complete else []
-        for flaw in (*walk.flaws.values(), *whole):
-            scenario = machine_scenario(walk.world.first.step, flaw.trace, walk is not walks[0])
-            finding = Finding(flaw.kind, flaw.message, tuple(flaw.trace), scenario if flaw.trace else None)
-            findings.setdefault((flaw.kind, flaw.subject), finding)
+        for violation in (*walk.violations.values(), *whole):
+            scenario = machine_scenario(walk.world.first.step, violation.trace, walk is not walks[0])
+            finding = Finding(
+                violation.kind,
+                violation.message,
+                tuple(violation.trace),
+                scenario if violation.trace else None,
+            )
+            findings.setdefault((violation.kind, violation.subject), finding)
     if len(walks) == 1:
         within = "runs of any length, with each guard going both ways"
         guards = "The inside of guards and updates: a cycle that a guard has a say in is taken to end."
@@ -172,31 +215,31 @@ def _machine_report(
     return CheckReport(machine.name, within, states, steps, _sorted(findings.values()), untaken, unseen)
 
 
-def _unreachable(walk: Walk) -> Iterator[Flaw]:
+def _unreachable(walk: Walk) -> Iterator[Violation]:
     machine = walk.world.machine
     reached = {name for node in walk.nodes for name in machine.lineage(node.step.snapshot.state)}
     for name, state in machine.states.items():
         if name not in reached and (state.parent is None or state.parent in reached):
-            yield Flaw("unreachable", name, f"no run reaches state '{name}'")
+            yield Violation("unreachable", name, f"no run reaches state '{name}'")
 
 
-def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Flaw]:
+def _dead_ends(walk: Walk, resting: frozenset[str]) -> Iterator[Violation]:
     machine = walk.world.machine
     can_end = any(state.final for state in machine.states.values())
-    for trap in walk.traps():
-        names = list(dict.fromkeys(node.step.snapshot.state for node in trap))
+    for component in walk.terminal_components():
+        names = list(dict.fromkeys(node.step.snapshot.state for node in component))
         if machine.states[names[0]].final or any(resting.intersection(machine.lineage(n)) for n in names):
             continue
         if len(names) == 1 and (len(machine.states) > 1 or not machine.rows):
-            yield Flaw(
+            yield Violation(
                 "dead end",
                 names[0],
                 f"state '{names[0]}' is not final, and no event leads out",
-                trap[0].trace,
+                component[0].trace,
             )
         elif can_end:
             how = f"no final state can be reached from {', '.join(map(repr, map(str, names)))}"
-            yield Flaw("dead end", " ".join(sorted(names)), how, trap[0].trace)
+            yield Violation("dead end", " ".join(sorted(names)), how, component[0].trace)
 
 
 def _untaken(machine: Machine[Any], walk: Walk) -> tuple[Row, ...]:

@@ -1,4 +1,4 @@
-"""Finds, in a graph of states, the cycles that nothing ends and the corners that nothing leaves."""
+"""Finds, in a graph of states, the cycles that nothing ends and the components that nothing leaves."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -8,46 +8,48 @@ from reactor.machine.types import Event
 
 
 class Edge(Struct, frozen=True, gc=False):
-    """A step that a machine takes by itself. `backstops` are the limits that keep running down through it."""
+    """A step that a machine takes by itself. `running_limits` are those that keep running down through it."""
 
     source: int
     target: int
     event: Event
     due: bool
-    backstops: frozenset[str]
+    running_limits: frozenset[str]
 
 
 def endless_cycles(edges: Sequence[Edge]) -> Iterator[list[Edge]]:
-    """A shortest way round each knot of states that no one limit covers."""
-    for knot in _knots(edges):
-        if not frozenset.intersection(*(edge.backstops for edge in knot)):
-            yield _way_round(knot)
+    """A shortest cycle in each strongly connected component that no one limit covers."""
+    for component in _cyclic_components(edges):
+        if not frozenset.intersection(*(edge.running_limits for edge in component)):
+            yield _shortest_cycle(component)
         else:  # A due event goes ahead of any timer.
-            yield from map(_way_round, _knots([edge for edge in knot if edge.due]))
+            yield from map(_shortest_cycle, _cyclic_components([edge for edge in component if edge.due]))
 
 
-def traps(onward: Sequence[Collection[int]]) -> Iterator[list[int]]:
-    groups = sorted(map(sorted, _components(dict(enumerate(onward)))))
-    return (group for group in groups if set().union(*(onward[index] for index in group)) <= set(group))
+def terminal_components(successors: Sequence[Collection[int]]) -> Iterator[list[int]]:
+    """The strongly connected components that no edge leaves. `successors[n]` is where state n leads."""
+    groups = sorted(map(sorted, _components(dict(enumerate(successors)))))
+    return (group for group in groups if set().union(*(successors[index] for index in group)) <= set(group))
 
 
-def _knots(edges: Sequence[Edge]) -> list[list[Edge]]:
+def _cyclic_components(edges: Sequence[Edge]) -> list[list[Edge]]:
     """The edges that lie on cycles, grouped by strongly connected component."""
-    onward: dict[int, list[int]] = {}
+    successors: dict[int, list[int]] = {}
     for edge in edges:
-        onward.setdefault(edge.source, []).append(edge.target)
-    group_of = {index: group[0] for group in _components(onward) for index in group}
-    knots: dict[int, list[Edge]] = {}
+        successors.setdefault(edge.source, []).append(edge.target)
+    group_of = {index: group[0] for group in _components(successors) for index in group}
+    components: dict[int, list[Edge]] = {}
     for edge in edges:
         if group_of[edge.source] == group_of[edge.target]:
-            knots.setdefault(group_of[edge.source], []).append(edge)
-    return list(knots.values())
+            components.setdefault(group_of[edge.source], []).append(edge)
+    return list(components.values())
 
 
-def _way_round(knot: Sequence[Edge]) -> list[Edge]:
-    first = min(knot, key=lambda edge: (len(edge.backstops), edge.source))
+def _shortest_cycle(component: Sequence[Edge]) -> list[Edge]:
+    """The shortest cycle through the component's least limited edge, by breadth-first search."""
+    first = min(component, key=lambda edge: (len(edge.running_limits), edge.source))
     leaving: dict[int, list[Edge]] = {}
-    for edge in knot:
+    for edge in component:
         leaving.setdefault(edge.source, []).append(edge)
     ways, frontier = {first.target: [first]}, [first.target]
     for index in frontier:
@@ -58,13 +60,13 @@ def _way_round(knot: Sequence[Edge]) -> list[Edge]:
     return ways[first.source]
 
 
-def _components(onward: Mapping[int, Collection[int]]) -> Iterator[list[int]]:
+def _components(successors: Mapping[int, Collection[int]]) -> Iterator[list[int]]:
     """Strongly connected components, by Gabow's path-based method, without recursion."""
     position: dict[int, int] = {}
     path: list[int] = []
     starts: list[int] = []
     placed: set[int] = set()
-    stack: list[tuple[int | None, Iterator[int]]] = [(None, iter(onward))]
+    stack: list[tuple[int | None, Iterator[int]]] = [(None, iter(successors))]
     while stack:
         node, targets = stack[-1]
         for target in targets:
@@ -72,7 +74,7 @@ def _components(onward: Mapping[int, Collection[int]]) -> Iterator[list[int]]:
                 position[target] = len(path)
                 starts.append(len(path))
                 path.append(target)
-                stack.append((target, iter(onward.get(target, ()))))
+                stack.append((target, iter(successors.get(target, ()))))
                 break
             while target not in placed and starts[-1] > position[target]:
                 starts.pop()

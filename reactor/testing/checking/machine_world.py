@@ -12,7 +12,7 @@ from reactor.core.limits import Limits
 from reactor.errors import DataError
 from reactor.machine.table import Machine
 from reactor.machine.types import DENIED, FAILED, INTERRUPT, TIMEOUT, Callback, Event, Transition, name_of
-from reactor.testing.checking.walk import Flaw, Move, Node
+from reactor.testing.checking.walk import Move, Node, Violation
 
 _LOOP_DATA = {FAILED: "it broke", INTERRUPT: "interrupted", DENIED: {"event": "", "reason": "a hook said no"}}
 
@@ -29,9 +29,12 @@ class MachineWorld:
         limits: Limits,
         resting: frozenset[str],
     ) -> None:
-        self.machine, self.deepest, self._samples, self._resting = machine, deepest, samples, resting
+        self.machine = machine
+        self.deepest = deepest
+        self._samples = samples
+        self._resting = resting
         self._counted = frozenset(() if limits.max_transitions is None else ["max_transitions"])
-        self.first = Node(begin(machine, context, 0.0), notes=_frozen(context))
+        self.first = Node(begin(machine, context, 0.0), notes=_comparable(context))
 
     def time(self, node: Node) -> float:
         return 0.0
@@ -52,38 +55,45 @@ class MachineWorld:
                 tokens = [*plan.jobs] if name == FAILED and plan.jobs else [*plan.jobs, None]
             for token in tokens:
                 for data in self.variants(state, name):
-                    yield Move(Event(name, data, token), outside=token is None or self.unsure(state, name))
+                    yield Move(
+                        Event(name, data, token), outside=token is None or self.has_unknown_guard(state, name)
+                    )
 
-    def unsure(self, state: str, name: str) -> bool:
+    def has_unknown_guard(self, state: str, name: str) -> bool:
         """Whether a guard that the checker cannot see into has a say in this event."""
         return False
 
-    def judge(self, node: Node) -> Flaw | None:
+    def judge(self, node: Node) -> Violation | None:
         assert node.parent
-        node.notes, before = _frozen(node.step.snapshot.context), node.parent.step.snapshot
-        if (now := _frozen(before.context)) == node.parent.notes:
+        node.notes, before = _comparable(node.step.snapshot.context), node.parent.step.snapshot
+        # A node's notes are its context as JSON. If the parent's no longer match, an update changed it.
+        now = _comparable(before.context)
+        if now == node.parent.notes:
             return None
         node.parent.notes = now
         how = f"{node.step.event.name!r} in {before.state} changed the context in place; return a new one"
-        return Flaw("error", "in place", how)
+        return Violation("error", "in place", how)
 
     def key(self, node: Node) -> Hashable:
         state, plan = node.step.snapshot.state, node.step.snapshot.plan
         working = frozenset(job.owner for job in plan.jobs.values())
         return state, node.notes, working, frozenset(timer.owner for timer in plan.timers.values())
 
-    def inspect(self, node: Node) -> Iterator[Flaw]:
+    def inspect(self, node: Node) -> Iterator[Violation]:
         machine, state, plan = self.machine, node.step.snapshot.state, node.step.snapshot.plan
         if plan.timers or not machine.expected(state) or self._resting.intersection(machine.lineage(state)):
             return
-        if working := [machine.states[job.owner or ""].execute for job in plan.jobs.values()]:
-            yield Flaw("no timeout", state, f"state '{state}' can wait for ever on {name_of(working[0])}")
+        working = [machine.states[job.owner or ""].execute for job in plan.jobs.values()]
+        if working:
+            yield Violation(
+                "no timeout", state, f"state '{state}' can wait for ever on {name_of(working[0])}"
+            )
         elif state != machine.initial:
             events = " or ".join(machine.expected(state))
             how = f"state '{state}' can wait for ever for {events}; give it a timeout, or name it as resting"
-            yield Flaw("no timeout", state, how)
+            yield Violation("no timeout", state, how)
 
-    def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
+    def running_limits(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
         timers = taken.snapshot.plan.timers
         return self._counted.union(
             t.owner or "" for token, t in before.plan.timers.items() if token in timers
@@ -94,27 +104,30 @@ class OpenGuardWorld(MachineWorld):
     """Runs none of the user's code. Each guard goes both ways: an event's data names the one that passes."""
 
     def __init__(self, machine: Machine[Any], limits: Limits, resting: frozenset[str]) -> None:
-        rows = [replace(row, guard=row.guard and _Open(row.guard), update=None) for row in machine.rows]
+        rows = [replace(row, guard=row.guard and _OpenGuard(row.guard), update=None) for row in machine.rows]
         opened = Machine[Any](machine.initial, rows, states=machine.states.values(), name=machine.name)
         super().__init__(opened, None, (), math.inf, limits, resting)
 
     def variants(self, state: str, name: str) -> list[Any]:
         guards = [route.row.guard for route in self.machine.routes[state, name]]
-        return [*(guard.real for guard in guards if isinstance(guard, _Open)), None]
+        return [*(guard.real for guard in guards if isinstance(guard, _OpenGuard)), None]
 
-    def unsure(self, state: str, name: str) -> bool:
+    def has_unknown_guard(self, state: str, name: str) -> bool:
         return self.machine.routes[state, name][0].row.guard is not None
 
 
-class _Open:
+class _OpenGuard:
+    """Stands in for a guard. It passes exactly when the event's data is the guard that it stands for."""
+
     def __init__(self, real: Callback) -> None:
-        self.real, self.__name__ = real, name_of(real)
+        self.real = real
+        self.__name__ = name_of(real)
 
     def __call__(self, transition: Transition[Any]) -> bool:
         return transition.data is self.real
 
 
-def _frozen(context: Any) -> bytes | str:
+def _comparable(context: Any) -> bytes | str:
     try:
         return encode(context)
     except DataError:

@@ -19,13 +19,15 @@ class Bounds:
     """How far `check` looks. Within these, it tries everything.
 
     Attributes:
-        turns: Messages that an agent is sent. Each may start a turn, steer one, interrupt one or be news.
+        turns: Messages that an agent is sent. Each may start a turn, steer one, interrupt one or be a
+            notification.
         steps: Model steps in a turn. It stands in for a higher `max_steps`.
         calls: Tool calls in one reply.
         retries: Further tries at a model step. It stands in for a higher `model_retries`.
         crashes: Crashes in an agent's run.
         events: Events in a run of a plain machine whose own guards and updates are run.
         states: States to visit before giving up, which is a finding.
+        faults: Stops, second messages, timeouts, crashes and refusals in one run of the scheduler's walk.
     """
 
     turns: int = 2
@@ -35,13 +37,14 @@ class Bounds:
     crashes: int = 1
     events: int = 20
     states: int = 200_000
+    faults: int = 1
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            zero = name in ("calls", "retries", "crashes")
+            zero = name in ("calls", "retries", "crashes", "faults")
             if not is_amount(value, False, zero):
                 least = "0 or more" if zero else "above 0"
-                raise BuildError(f"Bounds: {name} is a whole number, {least}, not {value!r}")
+                raise BuildError(f"Bounds: {name} is a whole number, {least}, so it cannot be {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +52,8 @@ class Finding:
     """Something wrong, and the shortest way to it.
 
     Attributes:
-        kind: `unreachable`, `dead end`, `no timeout`, `no backstop`, `invariant`, `error`, `gave up`, or
-            the name of a promise.
+        kind: `unreachable`, `dead end`, `no timeout`, `no backstop`, `invariant`, `error`, `gave up`,
+            `scheduler`, or the name of a promise.
         message: What is wrong.
         trace: The steps that lead to it, from the start.
         scenario: The trace as a scenario for `simulate`, where it can be told as one.
@@ -65,7 +68,8 @@ class Finding:
         lines = [f"{self.kind}: {self.message}"]
         for number, step in enumerate(self.trace, 1):
             origin = f" (from {step.event.token})" if step.event.token else ""
-            origin += " while a hook holds up finished work" if held_up(step) else ""
+            if held_up(step):
+                origin += " while a hook holds up finished work"
             result = f"-> {step.snapshot.state}" if step.route else f"is {step.kind}"
             lines.append(f"  {number:2}. {step.event.name}{origin} {result}")
         if self.scenario:
@@ -85,6 +89,7 @@ class CheckReport:
         findings: What is wrong, shortest trace first.
         untaken: The rows that no ordering took.
         unseen: What this check could not see.
+        scheduler_states: Distinct states visited in the scheduler's walk. With 0, that was not made.
     """
 
     name: str
@@ -94,6 +99,7 @@ class CheckReport:
     findings: tuple[Finding, ...]
     untaken: tuple[Row, ...]
     unseen: tuple[str, ...]
+    scheduler_states: int = 0
 
     @property
     def ok(self) -> bool:
@@ -115,9 +121,12 @@ class CheckReport:
 
     def _lines(self) -> Iterator[str]:
         count = len(self.findings)
-        yield f"{self.name}: {f'{count} finding' + 's' * (count > 1) if count else 'nothing found'}"
+        headlines = {0: "nothing found", 1: "1 finding"}
+        yield f"{self.name}: {headlines.get(count, f'{count} findings')}"
         yield f"Bounds: {self.bounds}"
         yield f"Visited: {self.states:,} states, by {self.steps:,} steps"
+        if self.scheduler_states:
+            yield f"In the scheduler: {self.scheduler_states:,} states"
         for finding in self.findings:
             yield f"\n{finding}"
         if self.untaken:

@@ -1,4 +1,4 @@
-"""Tells a trace as a journal, and as a scenario that `simulate` can play on the real loop."""
+"""Turns a trace into a journal, and into a scenario that `simulate` can play on the real loop."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,8 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from reactor.agent.pure.events import Approval, InitialContext, Stop, Summary
-from reactor.agent.pure.inbox import MESSAGES
-from reactor.core import Snapshot, Step, begin, step
+from reactor.core import Step, begin, step
 from reactor.core.codec import encode
 from reactor.errors import ReactorError
 from reactor.journal.records import header_of, record_of
@@ -30,10 +29,10 @@ _TIMEOUTS = ("turn_timeout", "model_timeout", "stall_timeout", "tool_timeout", "
 _LONG = 60.0  # Longer than all the rest of a trace, so that no other timer of its kind fires first.
 
 
-def record(before: Snapshot[Any], taken: Step[Any]) -> bytes:
-    event = taken.event
-    echoes = event is before.plan.due and event.name in MESSAGES  # The journal has that message already.
-    return record_of(taken, b"" if event.data is None or echoes or not taken.route else encode(event.data))
+def record(taken: Step[Any]) -> bytes:
+    """A step's line in a journal, with all of its data."""
+    has_data = taken.route and taken.event.data is not None
+    return record_of(taken, encode(taken.event.data) if has_data else b"")
 
 
 def held_up(step: Step[Any]) -> bool:
@@ -43,11 +42,13 @@ def held_up(step: Step[Any]) -> bool:
 
 
 def length(trace: Sequence[Step[Any]]) -> int:
-    """Work finishing, and a hook holding it up, are two happenings that have no step of their own.
+    """How long a trace is for someone who reads it, to choose the shortest.
 
-    Of two traces that are otherwise as long, the one that a scenario can tell is the shorter.
+    A stop that meets a held-up result counts for three: the work finishing and its hook waiting have no steps
+    of their own. Of two traces that are otherwise as long, one that a scenario can express is the shorter.
     """
-    return len(trace) + 2 * sum(map(held_up, trace)) + any(map(_has_no_words, trace))
+    penalty = 1 if any(map(_has_no_scenario, trace)) else 0
+    return len(trace) + 2 * sum(map(held_up, trace)) + penalty
 
 
 def agent_scenario(
@@ -56,9 +57,9 @@ def agent_scenario(
     """The walk ignores time, so this picks times, and timeouts, under which the same events happen.
 
     If `stuck`, the work that is under way at the end hangs.
-    It is None for a trace that a scenario has no words for.
+    It is None for a trace that no scenario can express.
     """
-    if not trace or any(map(held_up, trace[:-1])) or any(map(_has_no_words, trace)):
+    if not trace or any(map(held_up, trace[:-1])) or any(map(_has_no_scenario, trace)):
         return None
     try:
         timeouts: dict[str, Any] = dict.fromkeys(_TIMEOUTS)
@@ -71,7 +72,7 @@ def agent_scenario(
     return _with_slow_hook(scenario, trace) if held_up(trace[-1]) else scenario
 
 
-def _has_no_words(step: Step[Any]) -> bool:
+def _has_no_scenario(step: Step[Any]) -> bool:
     data = step.event.data
     if isinstance(data, Stop):
         return bool(data.unstarted or (data.results and step.event.name == "aborted"))
@@ -108,13 +109,14 @@ def _retime(
         before, time = taken.snapshot, taken.snapshot.time + 1
         if before.plan.due == event:
             event, time = before.plan.due, before.time
-        elif timer := before.plan.timers.get(event.token or ""):
+        elif event.token in before.plan.timers:
+            timer = before.plan.timers[event.token or ""]
             limit = getattr(seed.settings.limits, event.name, None)
             time = before.time + _LONG if limit else max(timer.deadline, before.time)
             if limit:
                 ran.setdefault(event.name, time - timer.deadline + limit)
         taken = step(machine, before, event, time)
-        lines.append(record(before, taken))
+        lines.append(record(taken))
     return lines, ran
 
 

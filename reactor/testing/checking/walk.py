@@ -1,4 +1,4 @@
-"""Walks a world of runs breadth first, so that the first trace to each fault is a shortest one."""
+"""Walks a table's runs breadth first, so that the first trace to each violation is a shortest one."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from reactor.core import Snapshot, Step, skip, step
 from reactor.errors import EventDeclined, describe
 from reactor.machine.table import Machine
 from reactor.machine.types import Event, name_of
-from reactor.testing.checking.cycles import Edge, endless_cycles, traps
+from reactor.testing.checking.cycles import Edge, endless_cycles, terminal_components
 from reactor.testing.checking.traces import length
 
 Invariant = Callable[[Saved], object]
@@ -21,8 +21,11 @@ Invariant = Callable[[Saved], object]
 class Move(Struct, frozen=True):
     """Something that can happen next.
 
-    A move is `outside` if the machine cannot bring it about by itself, and `needed` if it is a fault for
-    no row to take it. `spends` is the index of a budget, such as crashes, that it uses one of.
+    Attributes:
+        event: The event.
+        outside: The machine cannot bring it about by itself, so it is no part of an endless cycle.
+        needed: It is a fault for no row to take it.
+        spends: The index of a budget, such as crashes, that it uses one of.
     """
 
     event: Event
@@ -32,7 +35,15 @@ class Move(Struct, frozen=True):
 
 
 class Node(Struct, eq=False):
-    """The end of one run. `notes` is the world's own."""
+    """The end of one run.
+
+    Attributes:
+        step: Its last step.
+        parent: The run without that step.
+        depth: How many steps it has.
+        spent: How much of each budget it has used.
+        notes: Whatever the world keeps about it.
+    """
 
     step: Step[Any]
     parent: "Node | None" = None
@@ -50,8 +61,8 @@ class Node(Struct, eq=False):
         return steps[::-1]
 
 
-class Flaw(Struct, frozen=True):
-    """A finding before its trace is told. Of those with the same kind and subject, the shortest is kept."""
+class Violation(Struct, frozen=True):
+    """What will become a `Finding`. Of those with the same kind and subject, the shortest is kept."""
 
     kind: str
     subject: str
@@ -60,7 +71,7 @@ class Flaw(Struct, frozen=True):
 
 
 class World(Protocol):
-    """What can happen to one machine, and what must hold."""
+    """What can happen to one machine, and what must hold. Runs go no deeper than `deepest` steps."""
 
     machine: Machine[Any]
     first: Node
@@ -71,32 +82,50 @@ class World(Protocol):
 
     def moves(self, node: Node) -> Iterable[Move]: ...
 
-    def judge(self, node: Node) -> Flaw | None:
+    def judge(self, node: Node) -> Violation | None:
         """What is wrong with the step that led here. It also fills in the node's notes."""
 
     def key(self, node: Node) -> Hashable:
         """Runs that end with the same key go on alike, so only the first is followed."""
 
-    def inspect(self, node: Node) -> Iterable[Flaw]:
+    def inspect(self, node: Node) -> Iterable[Violation]:
         """What is wrong with a state that is new."""
 
-    def backstops(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
+    def running_limits(self, before: Snapshot[Any], taken: Step[Any]) -> frozenset[str]:
         """The limits that keep running down through this step."""
 
 
 class Walk:
+    """One breadth-first search of a world.
+
+    Args:
+        world: What to search.
+        invariants: The user's own rules.
+        most: The number of states at which to give up.
+        progress: Told now and then how many states have been visited, and how many found.
+
+    Attributes:
+        nodes: One run for each distinct state, in the order that they were found. It is also the queue.
+        violations: What is wrong, by kind and subject.
+        rows: The `id` of each row that was taken.
+        complete: No run was cut short, by a bound or by a violation.
+    """
+
     def __init__(
         self, world: World, invariants: Sequence[Invariant], most: int, progress: Callable[[int, int], object]
     ) -> None:
-        self.world, self._invariants, self._most, self._progress = world, invariants, most, progress
+        self.world = world
+        self._invariants = invariants
+        self._most = most
+        self._progress = progress
         self.nodes = [world.first]
-        self.flaws: dict[tuple[str, str], Flaw] = {}
+        self.violations: dict[tuple[str, str], Violation] = {}
         self.rows: set[int] = set()
         self.steps = 0
-        self.complete = True  # No run was cut short, by a bound or by a fault.
-        self._known: dict[Hashable, list[int]] = {world.key(world.first): [0]}
-        self._onward: list[set[int]] = []
-        self._own_edges: list[Edge] = []
+        self.complete = True
+        self._known: dict[Hashable, list[int]] = {world.key(world.first): [0]}  # Indexes in `nodes`.
+        self._successors: list[set[int]] = []  # For each node.
+        self._own_edges: list[Edge] = []  # The steps that the machine takes by itself.
 
     def run(self) -> None:
         self._note(self._broken_invariants(self.world.first), self.world.first)
@@ -104,12 +133,12 @@ class Walk:
             if len(self.nodes) > self._most:
                 self.complete = False
                 message = f"there are more than {self._most:,} states; lower a bound, or raise `states`"
-                self._note([Flaw("gave up", "", message)], self.world.first)
+                self._note([Violation("gave up", "", message)], self.world.first)
                 break
             if index % 200 == 0:
                 self._progress(index, len(self.nodes))
             self._note(self.world.inspect(node), node)
-            self._onward.append(set())
+            self._successors.append(set())
             if node.depth >= self.world.deepest:
                 self.complete = False
                 continue
@@ -118,41 +147,50 @@ class Walk:
         for cycle in endless_cycles(self._own_edges):
             self._note_cycle(cycle)
 
-    def traps(self) -> Iterator[list[Node]]:
+    def terminal_components(self) -> Iterator[list[Node]]:
         """The groups of states that no run leaves, once it is in one."""
-        return ([self.nodes[index] for index in group] for group in traps(self._onward))
+        return ([self.nodes[index] for index in group] for group in terminal_components(self._successors))
 
     def _follow(self, index: int, node: Node, move: Move) -> None:
+        """Try one move from a state, and queue the state that it leads to if that is new."""
         world, before = self.world, node.step.snapshot
-        if (taken := self._take(node, move)) is None:
+        taken = self._take(node, move)
+        if taken is None:
             return
         self.steps += 1
-        spent = node.spent
+        spent = list(node.spent)
         if move.spends is not None:
-            spent = tuple(used + (budget == move.spends) for budget, used in enumerate(spent))
-        child = Node(taken, node, node.depth + 1, spent)
+            spent[move.spends] += 1
+        child = Node(taken, node, node.depth + 1, tuple(spent))
         if taken.route:
             self.rows.add(id(taken.route.row))
-        flaws = [flaw] if (flaw := world.judge(child)) else self._broken_invariants(child)
-        if flaws:
-            self._note(flaws, child)
+        violation = world.judge(child)
+        violations = [violation] if violation else self._broken_invariants(child)
+        if violations:
+            self._note(violations, child)
             self.complete = False
         elif taken.kind != "stale":
-            self._onward[index].add(target := self._place(child))
+            target = self._place(child)
+            self._successors[index].add(target)
             if not move.outside:
                 due = move.event is before.plan.due
-                self._own_edges.append(Edge(index, target, move.event, due, world.backstops(before, taken)))
+                self._own_edges.append(
+                    Edge(index, target, move.event, due, world.running_limits(before, taken))
+                )
 
     def _take(self, node: Node, move: Move) -> Step[Any] | None:
+        """The move's step. None if no row takes it, or if it raises, which is noted."""
         before, event, time = node.step.snapshot, move.event, self.world.time(node)
         try:
             return step(self.world.machine, before, event, time)
         except Exception as error:
             if isinstance(error, EventDeclined) and not move.needed:
-                return skip(before, event, time) if event.token in before.plan.timers else None
+                if event.token in before.plan.timers:  # A guard refused it, and the timer is spent.
+                    return skip(before, event, time)
+                return None
             self.complete = False
             message = f"the next event, {event.name!r}, fails in {before.state}: {describe(error)}"
-            self._note([Flaw("error", describe(error), message)], node)
+            self._note([Violation("error", describe(error), message)], node)
             return None
 
     def _place(self, node: Node) -> int:
@@ -165,8 +203,8 @@ class Walk:
         self.nodes.append(node)
         return alike[-1]
 
-    def _broken_invariants(self, node: Node) -> list[Flaw]:
-        snapshot, flaws = node.step.snapshot, []
+    def _broken_invariants(self, node: Node) -> list[Violation]:
+        snapshot, violations = node.step.snapshot, []
         for index, invariant in enumerate(self._invariants):
             try:
                 verdict = invariant(Saved("check", snapshot.state, snapshot.seq, snapshot))
@@ -176,17 +214,22 @@ class Walk:
             except Exception as error:
                 why = str(error) if isinstance(error, AssertionError) else f"it raised {describe(error)}"
             message = f"{name_of(invariant)} does not hold in {snapshot.state}: {why}".removesuffix(": ")
-            flaws.append(Flaw("invariant", str(index), message))
-        return flaws
+            violations.append(Violation("invariant", str(index), message))
+        return violations
 
-    def _note(self, flaws: Iterable[Flaw], node: Node) -> None:
-        for flaw in flaws:
-            known = self.flaws.get((flaw.kind, flaw.subject))
-            if known is None or node.depth < length(known.trace) > length(node.trace):
-                self.flaws[flaw.kind, flaw.subject] = replace(flaw, trace=node.trace)
+    def _note(self, violations: Iterable[Violation], node: Node) -> None:
+        for violation in violations:
+            known = self.violations.get((violation.kind, violation.subject))
+            # A trace's length is at least its depth, which is quicker to compare.
+            if known is None or (
+                node.depth < length(known.trace) and length(node.trace) < length(known.trace)
+            ):
+                self.violations[violation.kind, violation.subject] = replace(violation, trace=node.trace)
 
     def _note_cycle(self, cycle: Sequence[Edge]) -> None:
         states = [self.nodes[edge.source].step.snapshot.state for edge in cycle]
         way = "".join(f"{state} --{edge.event.name}--> " for state, edge in zip(states, cycle, strict=True))
         message = f"it can go round by itself for ever: {way}{states[0]}"
-        self._note([Flaw("no backstop", " ".join(sorted(set(states))), message)], self.nodes[cycle[0].source])
+        self._note(
+            [Violation("no backstop", " ".join(sorted(set(states))), message)], self.nodes[cycle[0].source]
+        )

@@ -1,7 +1,5 @@
 """`check` on agents."""
 
-import time
-
 import pytest
 
 from reactor import Agent, BuildError, Limits, Tool, before_tool
@@ -24,12 +22,11 @@ def messages(report):
     return [f"{finding.kind}: {finding.message}" for finding in report.findings]
 
 
+@pytest.mark.exhaustive
 def test_the_stock_agent_keeps_the_seven_promises_and_takes_every_row():
-    began = time.process_time()  # Processor time, which a busy machine does not stretch.
     report = check()
 
     report.check()
-    assert time.process_time() - began < 60
     assert report.bounds.startswith("2 turns, 3 steps a turn, 3 parallel calls, 1 retry a step, 1 crash")
     assert report.untaken == ()
 

@@ -1,0 +1,177 @@
+"""What an agent's or a machine's jobs and host may do in the scheduler's walk."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from reactor.agent import requests
+from reactor.agent.policy import AgentPolicy, PartialResult
+from reactor.agent.pure.conversation import Conversation
+from reactor.agent.pure.events import Answer, Approval, InitialContext, Stop
+from reactor.agent.pure.messages import Reply, ToolCall, ToolResult
+from reactor.agent.spec import AgentSpec
+from reactor.core import Job, Snapshot, begin, tokens
+from reactor.core.codec import encode
+from reactor.core.commands import Write
+from reactor.core.policy import Policy
+from reactor.core.scheduler import HookedEvents
+from reactor.errors import JournalError
+from reactor.journal.records import header_of, record_of
+from reactor.journal.replay import Reader, Replay
+from reactor.machine.five_rows import IDLE
+from reactor.machine.types import DENIED, INTERRUPT, TIMEOUT, Event
+from reactor.testing.checking.agent_moves import tool_of_each_kind
+from reactor.testing.checking.machine_world import OpenGuardWorld
+from reactor.testing.checking.report import Bounds
+from reactor.testing.checking.scheduler_world import Choice
+from reactor.testing.checking.walk import Violation
+from reactor.testing.promises import STEP_PROMISES, Memory, observe, remember, replayable
+
+_STOP = requests.interrupt("stop", None, None)
+
+
+class AgentSubject:
+    """An ordinary run is one turn: an answer, or up to two parallel calls and then an answer."""
+
+    may_fail = False
+
+    def __init__(self, spec: AgentSpec, bounds: Bounds) -> None:
+        self._machine = spec.agent.machine
+        self._most_messages = min(bounds.turns, 2)
+        self._has_hooks = bool(spec.agent.hooks)
+        limits = dataclasses.replace(spec.agent.limits, max_steps=min(bounds.steps, 2), model_retries=0)
+        self._settings = replace(spec.settings, limits=limits)
+        self.hooked = spec.transition_hooks.hooked_events
+        initial = InitialContext(self._settings)
+        self.first = begin(self._machine, initial, 0.0)
+        self._header = header_of(self._machine, "check", encode(initial), self.first)
+
+        # Each kind of tool is in one batch, beside another if there is one.
+        names, size = tool_of_each_kind(self._settings), min(bounds.calls, 2)
+        if len(names) == 1:
+            names *= size
+        self._batches = [
+            tuple(ToolCall(f"c{number}", name) for number, name in enumerate(names[first : first + size], 1))
+            for first in (range(0, len(names), size) if size else ())
+        ]
+
+    def new_policy(self) -> AgentPolicy:
+        return AgentPolicy(self._machine, self._settings, journalled=True)
+
+    def from_host(self, snapshot: Snapshot[Conversation], sent: int, at_rest: bool) -> Iterator[Choice]:
+        if sent == 0:
+            yield Choice(requests.send("First.", "queue", None, ()), origin="user")
+            return
+        yield Choice(_STOP, True, "interrupt")
+        if sent < self._most_messages:
+            yield Choice(requests.send("Second.", "queue", None, ()), True, "user")
+            yield Choice(requests.send("Second.", "interrupt", None, ()), True, "interrupt")
+
+    def from_job(self, job: Job, snapshot: Snapshot[Conversation]) -> Iterator[Choice]:
+        match job.kind:
+            case tokens.MODEL:
+                yield Choice(Event("ready_to_respond", Reply("The answer.")))
+                if len(snapshot.context.messages) == 1:
+                    yield from (Choice(Event("tool_needed", Reply("", batch))) for batch in self._batches)
+            case tokens.CHECK:
+                call = job.subject.call
+                yield Choice(Event("tool_started", call), next_token=tokens.for_tool(call.id))
+                if job.subject.options.hooked and not job.subject.cleared:
+                    yield Choice(Event("approval_needed", Approval(call.id, call, "a hook asks")), True)
+            case tokens.TOOL:
+                call = job.subject.call
+                yield Choice(Event("tool_result", ToolResult(call.id, "done", "ok", call.name)))
+                if self._has_hooks:
+                    yield Choice(Event("aborted", Stop(reason="a hook said no")), True)
+            case tokens.APPROVAL:
+                yield Choice(Event("approved", Answer(job.subject.id)))
+            case tokens.RESPOND:
+                yield Choice(Event("response_sent"))
+
+    def job_begins(self, policy: Policy[Any], token: str) -> None:
+        assert isinstance(policy, AgentPolicy)
+        policy.not_started.discard(token)
+        policy.partial_results[token] = PartialResult(
+            "The an" if tokens.kind_of(token) == tokens.MODEL else ""
+        )
+
+    def judge(self, write: Write, notes: Any, begun: frozenset[str]) -> tuple[Any, Violation | None]:
+        memory, journal = notes or (Memory(), (self._header,))
+        seen = observe(write.before, write.step, memory)
+        journal += (record_of(write.step, write.data, write.replaced),)
+        notes = remember(seen), journal
+        for name, promise in STEP_PROMISES.items():
+            how = promise(seen)
+            if how:
+                return notes, Violation(name, "", how)
+        if any(tokens.for_tool(call_id) in begun for call_id in seen.stop.unstarted):
+            return notes, Violation("Once", "", "a call began, but the model is told that it never did")
+        if seen.ends_turn:
+            return notes, self._judge_replay(write.step.snapshot, journal)
+        return notes, None
+
+    def _judge_replay(self, snapshot: Snapshot[Conversation], journal: tuple[bytes, ...]) -> Violation | None:
+        try:
+            how = replayable(snapshot, Replay(Reader(journal, "the journal"), self._machine).last())
+        except JournalError as error:
+            how = str(error)
+        return Violation("Replayable", "", how) if how else None
+
+    def key(self, snapshot: Snapshot[Conversation]) -> Hashable:
+        c = snapshot.context
+        calls = tuple((call.phase, call.options, call.cleared, len(call.asks)) for call in c.calls)
+        is_first_step = len(c.messages) == 1 and snapshot.state != IDLE
+        inbox = tuple(entry.mode for entry in c.inbox)
+        return snapshot.state, len(c.accepted), inbox, calls, is_first_step, c.turn and c.turn.steps
+
+    def token_key(self, token: str) -> Hashable:
+        if tokens.kind_of(token) in (tokens.CHECK, tokens.TOOL, tokens.APPROVAL):
+            return token
+        return tokens.kind_of(token), tokens.job_of(token) == ""
+
+
+class MachineSubject:
+    """An ordinary run is any in which the host waits for each event before it sends the next.
+
+    Its hooks belong to the `Reactor` that runs it, so none is known here.
+    """
+
+    may_fail = True  # As when work fails or is lost, and no row takes `failed`.
+    hooked = HookedEvents()
+
+    def __init__(self, world: OpenGuardWorld) -> None:
+        self._world = world
+        self.first = world.first.step
+
+    def new_policy(self) -> Policy[Any]:
+        return Policy(self._world.machine, journalled=False)
+
+    def from_host(self, snapshot: Snapshot[Any], sent: int, at_rest: bool) -> Iterator[Choice]:
+        if INTERRUPT in self._world.machine.expected(snapshot.state):
+            for data in self._world.variants(snapshot.state, INTERRUPT):
+                yield Choice(Event(INTERRUPT, data), True, "interrupt")
+        if at_rest:
+            yield from (Choice(event, origin="user") for event in self._ordinary_events(snapshot.state))
+
+    def from_job(self, job: Job, snapshot: Snapshot[Any]) -> Iterator[Choice]:
+        return map(Choice, self._ordinary_events(snapshot.state))
+
+    def _ordinary_events(self, state: str) -> Iterator[Event]:
+        for name in self._world.machine.expected(state):
+            if name not in (INTERRUPT, TIMEOUT, DENIED):
+                yield from (Event(name, data) for data in self._world.variants(state, name))
+
+    def job_begins(self, policy: Policy[Any], token: str) -> None:
+        pass
+
+    def judge(self, write: Write, notes: Any, begun: frozenset[str]) -> tuple[Any, Violation | None]:
+        return None, None
+
+    def key(self, snapshot: Snapshot[Any]) -> Hashable:
+        plan = snapshot.plan
+        return snapshot.state, frozenset(map(self.token_key, (*plan.jobs, *plan.timers)))
+
+    def token_key(self, token: str) -> Hashable:
+        return tokens.kind_of(token), tokens.job_of(token) == ""
