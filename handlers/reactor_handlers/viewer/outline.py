@@ -1,73 +1,85 @@
-"""The state diagram. Its arrows have no labels, so that it fits beside the conversation."""
+"""The page's state diagram. Its arrows have no labels, so that it fits beside the conversation."""
 
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from reactor import BuildError, Machine, Row, State
 from reactor_handlers.logs import SessionReport, Step
 from reactor_handlers.machines import layout
 
-Pair = tuple[str, str]
+Arrow = tuple[str, str]  # A source and a target.
 
 
-class Outlines:
-    """The diagrams of a page. Sessions of one table share theirs."""
+class _Graph(NamedTuple):
+    """All that a diagram depends on. Each of `transitions` is a source, an event and a target."""
+
+    initial: str
+    states: tuple[State, ...]
+    transitions: tuple[tuple[str, str, str | None], ...]
+
+
+class Diagrams:
+    """Owns the diagrams of one page, so that sessions with the same table share one.
+
+    Attributes:
+        drawn: Each diagram as data for the page's scripts, or None for one that is too large to lay out.
+    """
 
     def __init__(self) -> None:
         self.drawn: list[dict[str, Any] | None] = []
-        self._indexes: dict[object, int] = {}
+        self._indexes: dict[_Graph, int] = {}
 
     def index_of(self, session: SessionReport) -> int:
-        machine = session.machine
-        if machine:
-            states = tuple(State(s.name, s.parent, s.initial, s.final) for s in machine.states.values())
-            initial, moves = (
-                machine.initial,
-                tuple((row.source, row.event, row.target) for row in machine.rows),
-            )
-        else:  # With no table, the transitions that were seen stand in for it.
-            moves = tuple(dict.fromkeys((step.source, step.event, step.target) for step in session.steps))
-            names = dict.fromkeys(name for source, _, target in moves for name in (source, target) if name)
-            states, initial = tuple(map(State, names)), next(iter(names), "")
-        if (key := (initial, states, moves)) not in self._indexes:
-            self._indexes[key] = len(self.drawn)
-            self.drawn.append(_draw(initial, states, moves))
-        return self._indexes[key]
+        """The index in `drawn` of a session's diagram, which is drawn now if it is new."""
+        graph = _graph_of(session)
+        if graph not in self._indexes:
+            self._indexes[graph] = len(self.drawn)
+            self.drawn.append(_draw(graph))
+        return self._indexes[graph]
 
 
-def arrow_of(machine: Machine[Any] | None, step: Step) -> Pair | None:
-    """The ends of the arrow that a step took, which may be a parent's. None if it stayed put."""
+def arrow_of(machine: Machine[Any] | None, step: Step) -> Arrow | None:
+    """The arrow that a step took, which may be a parent state's. None if the state did not change."""
     if step.kind != "transition" or step.source == step.target:
         return None
-    for route in machine.routes.get((step.source, step.event), ()) if machine else ():
-        if route.target == step.target and route.row.target:
-            return route.row.source, route.row.target
+    if machine:
+        for route in machine.routes.get((step.source, step.event), ()):
+            if route.target == step.target and route.row.target:
+                return route.row.source, route.row.target
     return step.source, step.target
 
 
-def _draw(
-    initial: str, states: tuple[State, ...], moves: Iterable[tuple[str, str, str | None]]
-) -> dict[str, Any] | None:
-    events: dict[Pair, dict[str, None]] = {}
-    for source, event, target in moves:
+def _graph_of(session: SessionReport) -> _Graph:
+    machine = session.machine
+    if machine:
+        states = [State(each.name, each.parent, each.initial, each.final) for each in machine.states.values()]
+        rows = [(row.source, row.event, row.target) for row in machine.rows]
+        return _Graph(machine.initial, tuple(states), tuple(rows))
+    # With no table, the transitions that were seen stand in for it.
+    seen = dict.fromkeys((step.source, step.event, step.target) for step in session.steps)
+    names = dict.fromkeys(name for source, _, target in seen for name in (source, target) if name)
+    return _Graph(next(iter(names), ""), tuple(map(State, names)), tuple(seen))
+
+
+def _draw(graph: _Graph) -> dict[str, Any] | None:
+    # All the events between two states share one arrow. The inner dicts are ordered sets.
+    events: dict[Arrow, dict[str, None]] = {}
+    for source, event, target in graph.transitions:
         if target and target != source:
             events.setdefault((source, target), {})[event] = None
     rows = [Row(source, str(number), target) for number, (source, target) in enumerate(events)]
     try:
-        placed = layout(Machine(initial, rows, states=states))
+        placed = layout(Machine(graph.initial, rows, states=graph.states))
     except BuildError:  # It is too large to lay out.
         return None
-    parents, finals = {state.parent for state in states}, {state.name for state in states if state.final}
+
+    kinds = {state.name: "final" for state in graph.states if state.final}
+    kinds |= {state.parent: "parent" for state in graph.states if state.parent}
     boxes = [
-        {
-            "state": box.state,
-            "frame": (box.x, box.y, box.width, box.height),
-            "kind": "parent" if box.state in parents else "final" if box.state in finals else "",
-        }
+        {"state": box.state, "frame": (box.x, box.y, box.width, box.height), "kind": kinds.get(box.state, "")}
         for box in placed.boxes
     ]
-    arrows = [
-        {"ends": (a.source, a.target), "points": a.points, "events": list(events[a.source, a.target])}
-        for a in placed.arrows
-    ]
+    arrows = []
+    for arrow in placed.arrows:
+        ends = (arrow.source, arrow.target)
+        arrows.append({"ends": ends, "points": arrow.points, "events": list(events[ends])})
     return {"size": (placed.width, placed.height), "boxes": boxes, "arrows": arrows, "start": placed.start}

@@ -9,18 +9,21 @@ from pathlib import PurePath
 from string import Template
 
 from reactor_handlers.logs import LogError, Report
-from reactor_handlers.viewer.outline import Outlines
+from reactor_handlers.viewer.outline import Diagrams
 from reactor_handlers.viewer.sessions import session_data
 
-# They share one scope, and each uses only those before it.
-SCRIPTS = ("text.js", "axis.js", "timeline.js", "diagram.js", "events.js", "conversation.js", "page.js")
+# The scripts share one scope, and each uses only those before it.
+_SCRIPTS = ("text.js", "axis.js", "timeline.js", "diagram.js", "events.js", "conversation.js", "page.js")
 
 
 def render(report: Report) -> str:
-    """The text of a page that shows a report, to be saved as UTF-8.
+    """Draw a report as one self-contained HTML page.
 
     Args:
         report: From `replay(..., steps=True)`.
+
+    Returns:
+        The page's text, to be saved as UTF-8.
 
     Raises:
         LogError: The report has no session, or was made without its steps.
@@ -29,13 +32,18 @@ def render(report: Report) -> str:
         raise LogError("the report has no session to show")
     if any(session.events and not session.steps for session in report.sessions):
         raise LogError("the page needs each session's steps; pass replay(..., steps=True)")
+
     files = {session.file for session in report.sessions}
-    title = f"{len(files)} files" if len(files) > 1 else PurePath(report.sessions[0].file).name
-    outlines = Outlines()
-    sessions = [session_data(session, outlines, len(files) > 1) for session in report.worst_first()]
-    data = {"sessions": sessions, "diagrams": outlines.drawn, "warnings": _warnings(report)}
-    style, script = _source("page.css") + _source("diagram.css"), "\n".join(map(_source, SCRIPTS))
-    return Template(_source("page.html")).substitute(
+    has_several_files = len(files) > 1
+    title = f"{len(files)} files" if has_several_files else PurePath(report.sessions[0].file).name
+    diagrams = Diagrams()
+    sessions = [session_data(session, diagrams, has_several_files) for session in report.worst_first()]
+    data = {"sessions": sessions, "diagrams": diagrams.drawn, "warnings": _warnings(report, files)}
+
+    style = _read_static("page.css") + _read_static("diagram.css")
+    script = "\n".join(map(_read_static, _SCRIPTS))
+    return Template(_read_static("page.html")).substitute(
+        # A file's name may hold lone surrogates, which UTF-8 cannot encode.
         title=html.escape(title).encode("utf-8", "replace").decode(),
         # Even if a log's text did become markup, it could run nothing and reach nothing.
         policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}",
@@ -46,17 +54,19 @@ def render(report: Report) -> str:
     )
 
 
-def _warnings(report: Report) -> list[str]:
-    """A page gets passed on, so it names its logs without their folders."""
+def _warnings(report: Report, files: set[str]) -> list[str]:
+    """The report's errors and warnings. A page gets shared, so they name the files without their folders."""
     warnings = [*report.errors, *report.warnings]
-    for file in {session.file for session in report.sessions} if warnings else ():
+    for file in files:
         warnings = [warning.replace(file, PurePath(file).name) for warning in warnings]
     return warnings
 
 
-def _source(name: str) -> str:
+def _read_static(name: str) -> str:
     return (resources.files("reactor_handlers.viewer") / "static" / name).read_text(encoding="utf-8")
 
 
 def _hash(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    """The entry in a content security policy that allows exactly this style or script."""
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

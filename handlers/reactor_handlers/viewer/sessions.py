@@ -1,4 +1,7 @@
-"""One session of a report, as the plain data that the page's scripts draw."""
+"""One session of a report, as the plain data that the page's scripts draw.
+
+A `tone` in this data is the CSS class that colours something.
+"""
 
 import dataclasses
 import json
@@ -11,43 +14,84 @@ import msgspec
 
 from reactor import Approval, Message, Reply, ToolCall, ToolResult, UserMessage
 from reactor_handlers.logs import SessionReport, Step
-from reactor_handlers.viewer.outline import Outlines, arrow_of
-from reactor_handlers.viewer.spans import spans_of, tone_of
+from reactor_handlers.viewer.bars import bars_of, tone_of
+from reactor_handlers.viewer.outline import Diagrams, arrow_of
 
 Json = dict[str, Any]
-SUMMARY_LENGTH = 120
-STATE_TONES = {"THINKING": "model", "RESPONDING": "model", "COMPACTING": "model", "TOOL_CALL": "tool"}
+_SUMMARY_LENGTH = 120
+_LATEST_TIME = 1e15  # Seconds. A time beyond this is damage, and is treated as missing.
+_STATE_TONES = {"THINKING": "model", "RESPONDING": "model", "COMPACTING": "model", "TOOL_CALL": "tool"}
 
 
-def session_data(session: SessionReport, outlines: Outlines, with_file: bool) -> Json:
-    tools, problems = _tool_names(session), len(session.problems)
+def session_data(session: SessionReport, diagrams: Diagrams, with_file: bool) -> Json:
+    """All that the page shows of a session.
+
+    Args:
+        session: The session, with its steps.
+        diagrams: The page's diagrams, to which this session's is added.
+        with_file: Whether to put the file's name before the session's id.
+    """
+    tool_names = _tool_names(session)
     began, times = _times(session.steps)
-    steps: list[Json] = [
-        _step(session, step, tools) | {"time": time} for step, time in zip(session.steps, times, strict=True)
+    steps = [
+        _step_data(session, step, time, tool_names) for step, time in zip(session.steps, times, strict=True)
     ]
-    for key, tone, remarks in (
-        ("notes", "notable", session.findings),
-        ("problems", "problem", session.problems),
-    ):
-        for remark in remarks if steps else ():
-            step = steps[min(remark.step, len(steps) - 1)]
-            step.setdefault(key, []).append(remark.message)
-            step["tone"] = tone
-    states = session.machine.states if session.machine else ()
-    is_agent = "THINKING" in states and "TOOL_CALL" in states
-    verdict = f"{problems:,} problem{'s' * (problems > 1)}" if problems else "Valid"
+    _annotate(steps, session)
+
+    name = session.id
+    if with_file:
+        name = f"{PurePath(session.file).name}: {name}"
+    machine = session.machine
+    is_agent = machine is not None and "THINKING" in machine.states and "TOOL_CALL" in machine.states
     return {
-        "name": f"{PurePath(session.file).name}: {session.id}" if with_file else session.id,
-        "verdict": verdict if session.complete else f"{verdict}, incomplete",
-        "tone": "problem" if problems else "valid" if session.complete else "notable",
+        "name": name,
+        "verdict": _verdict(session),
+        "tone": _session_tone(session),
         "figures": _figures(session, is_agent),
         "began": began,
         "timed": any(times),
-        "diagram": outlines.index_of(session),
+        "diagram": diagrams.index_of(session),
         "steps": steps,
-        "spans": [dataclasses.asdict(span) for span in spans_of(session.steps, tools, is_agent)],
-        "messages": _messages(session, tools),
+        "spans": [dataclasses.asdict(bar) for bar in bars_of(session.steps, tool_names, is_agent)],
+        "messages": _messages(session, tool_names),
     }
+
+
+def _annotate(steps: list[Json], session: SessionReport) -> None:
+    """Attach each finding and problem to its step. Problems go last, so that their tone wins."""
+    if not steps:
+        return
+
+    def attach(index: int, key: str, message: str, tone: str) -> None:
+        step = steps[min(index, len(steps) - 1)]
+        step.setdefault(key, []).append(message)
+        step["tone"] = tone
+
+    for finding in session.findings:
+        attach(finding.step, "notes", finding.message, "notable")
+    for problem in session.problems:
+        attach(problem.step, "problems", problem.message, "problem")
+
+
+def _verdict(session: SessionReport) -> str:
+    count = len(session.problems)
+    if count == 0:
+        verdict = "Valid"
+    elif count == 1:
+        verdict = "1 problem"
+    else:
+        verdict = f"{count:,} problems"
+    if not session.complete:
+        verdict += ", incomplete"
+    return verdict
+
+
+def _session_tone(session: SessionReport) -> str:
+    if session.problems:
+        return "problem"
+    if not session.complete:
+        return "notable"
+    return "valid"
 
 
 def _figures(session: SessionReport, is_agent: bool) -> list[tuple[str, str]]:
@@ -60,75 +104,113 @@ def _figures(session: SessionReport, is_agent: bool) -> list[tuple[str, str]]:
 
 
 def _times(steps: Sequence[Step]) -> tuple[float, list[float]]:
-    """The first time, and each step's seconds since. One with no time, or an earlier one, stands still."""
-    known = [
-        t if (t := step.time) is not None and math.isfinite(t) and abs(t) < 1e15 else None for step in steps
-    ]
-    began = latest = next((time for time in known if time is not None), 0.0)
+    """The first time in the log, and each step's seconds since then.
+
+    These never go backwards: a step with no time, or with an earlier one, takes that of the step before.
+    """
+    known = [_usable_time(step) for step in steps]
+    began = next((time for time in known if time is not None), 0.0)
+    latest = began
     times = []
     for time in known:
-        latest = latest if time is None else max(latest, time)
+        if time is not None:
+            latest = max(latest, time)
         times.append(round(latest - began, 6))
     return began, times
 
 
+def _usable_time(step: Step) -> float | None:
+    if step.time is not None and math.isfinite(step.time) and abs(step.time) < _LATEST_TIME:
+        return step.time
+    return None
+
+
 def _tool_names(session: SessionReport) -> dict[str, str]:
+    """The name of the tool of each call, by the call's id."""
     names = {call.id: call.name for message in session.history for call in message.tool_calls}
     for step in session.steps:
         names.update((call.id, call.name) for message in step.messages for call in message.tool_calls)
-        if isinstance(step.data, dict) and isinstance(calls := step.data.get("calls"), dict):
-            names.update((id, str(name)) for id, name in calls.items())
+        if isinstance(step.data, dict) and isinstance(step.data.get("calls"), dict):  # A structlog line.
+            names.update((call_id, str(name)) for call_id, name in step.data["calls"].items())
     return names
 
 
-def _step(session: SessionReport, step: Step, tools: dict[str, str]) -> Json:
-    skipped = step.kind not in ("transition", "problem")
-    summary = " ".join(_summary(step, tools)[: SUMMARY_LENGTH * 4].split())[:SUMMARY_LENGTH]
+def _step_data(session: SessionReport, step: Step, time: float, tool_names: dict[str, str]) -> Json:
+    # The text may be huge, so it is cut roughly before its white space is collapsed.
+    summary = _summary(step, tool_names)[: _SUMMARY_LENGTH * 4]
+    summary = " ".join(summary.split())[:_SUMMARY_LENGTH]
+    tone = _STATE_TONES.get(step.target, "wait")
+    if step.kind not in ("transition", "problem"):  # It took no row.
+        summary = f"({step.kind}) {summary}"
+        tone = "wait"
     return {
         "where": step.where,
         "source": step.source,
         "event": step.event,
         "target": step.target,
         "arrow": arrow_of(session.machine, step),
-        "summary": f"({step.kind}) {summary}" if skipped else summary,
+        "summary": summary,
         "detail": _detail(step),
-        "tone": "wait" if skipped else STATE_TONES.get(step.target, "wait"),
+        "tone": tone,
+        "time": time,
     }
 
 
-def _summary(step: Step, tools: dict[str, str]) -> str:
-    data = step.data if step.data is not None else next(iter(step.messages), None)
-    data = getattr(data, "message", data)
+def _summary(step: Step, tool_names: dict[str, str]) -> str:
+    """What to show beside a step's event in the list."""
+    data = step.data
+    if data is None and step.messages:
+        data = step.messages[0]
+    data = getattr(data, "message", data)  # The data of `message_accepted` wraps its message.
+
     if isinstance(data, Reply) and data.tool_calls:
         return ", ".join(call.name for call in data.tool_calls)
     if isinstance(data, ToolResult):
-        name = data.name or tools.get(data.call_id, data.call_id)
-        return name if data.status == "ok" else f"{name}: {data.status}"
+        name = data.name or tool_names.get(data.call_id, data.call_id)
+        if data.status == "ok":
+            return name
+        return f"{name}: {data.status}"
     if isinstance(data, UserMessage | Reply):
         return data.text
-    if isinstance(data, ToolCall | Approval):
-        return data.name if isinstance(data, ToolCall) else data.call.name
-    if isinstance(data, str):
-        return tools.get(data, data)
+    if isinstance(data, ToolCall):
+        return data.name
+    if isinstance(data, Approval):
+        return data.call.name
+    if isinstance(data, str):  # It may be a call's id, as for `tool_timeout`.
+        return tool_names.get(data, data)
     if isinstance(data, dict) and "tool" in data:
         return str(data["tool"])
-    arrived = step.target if step.target != step.source else ""
-    return str(getattr(data, "reason", None) or ", ".join(step.outcomes) or arrived)
+
+    reason = getattr(data, "reason", None)
+    if reason:
+        return str(reason)
+    outcomes = ", ".join(step.outcomes)
+    if outcomes:
+        return outcomes
+    if step.target != step.source:
+        return step.target
+    return ""
 
 
 def _detail(step: Step) -> str:
-    """The event's data, less what the conversation shows and a provider's opaque blocks."""
+    """The event's data as JSON, without what the conversation shows and a provider's opaque blocks."""
     data = step.data
+    reply = getattr(data, "reply", None)
     if isinstance(data, UserMessage | Reply | ToolResult):
-        shown = ("text", "tool_calls") if data in step.messages else ()
+        hidden = {"blocks"}
+        if data in step.messages:
+            hidden |= {"text", "tool_calls"}
         fields = msgspec.structs.asdict(data)
-        data = {name: value for name, value in fields.items() if value and name not in (*shown, "blocks")}
-    elif isinstance(reply := getattr(data, "reply", None), Reply):
+        data = {name: value for name, value in fields.items() if value and name not in hidden}
+    elif isinstance(reply, Reply):
         data = msgspec.structs.replace(data, reply=msgspec.structs.replace(reply, blocks=()))
-    return "" if data is None or data == {} else _json(data, indent=2)
+    if data is None or data == {}:
+        return ""
+    return _json(data, indent=2)
 
 
 def _json(value: Any, indent: int | None = None) -> str:
+    """Any value as JSON text. Bytes are shown by their length."""
     try:
         plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=repr)
         return json.dumps(
@@ -138,27 +220,41 @@ def _json(value: Any, indent: int | None = None) -> str:
         return "(nested too deeply to show)"
 
 
-def _messages(session: SessionReport, tools: dict[str, str]) -> list[Json]:
-    """Every message that was ever in the conversation, with the steps that added and removed it."""
-    present = [_message(message, -1, tools) for message in session.history]
-    ever = [{"role": "system", "text": session.instructions, "step": -1}] if session.instructions else []
-    ever += present
+def _messages(session: SessionReport, tool_names: dict[str, str]) -> list[Json]:
+    """Every message that was ever in the conversation.
+
+    Each has the index of the `step` that added it, or -1 if it was there from the start. One that was later
+    removed also has the index of that step, as `until`.
+    """
+    all_messages: list[Json] = []
+    if session.instructions:
+        all_messages.append({"role": "system", "text": session.instructions, "step": -1})
+    current = [_message_data(message, -1, tool_names) for message in session.history]
+    all_messages += current
     for index, step in enumerate(session.steps):
-        for _ in range(min(step.dropped, len(present))):
-            present.pop()["until"] = index
-        added = [_message(message, index, tools) for message in step.messages]
-        present += added
-        ever += added
-    return ever
+        for _ in range(min(step.dropped, len(current))):
+            removed = current.pop()
+            removed["until"] = index
+        added = [_message_data(message, index, tool_names) for message in step.messages]
+        current += added
+        all_messages += added
+    return all_messages
 
 
-def _message(message: Message, step: int, tools: dict[str, str]) -> Json:
-    data: Json = {"source": message.source, "images": len(message.images)}
+def _message_data(message: Message, step: int, tool_names: dict[str, str]) -> Json:
+    optional: Json = {"source": message.source, "images": len(message.images)}
     if isinstance(message, Reply):
-        calls = [{"id": c.id, "name": c.name, "arguments": _json(c.arguments)} for c in message.tool_calls]
-        data |= {"calls": calls, "partial": message.partial}
+        optional["calls"] = [
+            {"id": call.id, "name": call.name, "arguments": _json(call.arguments)}
+            for call in message.tool_calls
+        ]
+        optional["partial"] = message.partial
     elif isinstance(message, ToolResult):
-        data |= {"call_id": message.call_id, "name": message.name or tools.get(message.call_id)}
+        optional["call_id"] = message.call_id
+        optional["name"] = message.name or tool_names.get(message.call_id)
         if message.status != "ok":
-            data |= {"status": message.status, "tone": tone_of(message.status)}
-    return {"role": message.role, "text": message.text, "step": step} | {k: v for k, v in data.items() if v}
+            optional["status"] = message.status
+            optional["tone"] = tone_of(message.status)
+    # Empty fields are left out, to keep the page small.
+    filled = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "text": message.text, "step": step, **filled}

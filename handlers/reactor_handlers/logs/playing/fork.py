@@ -31,54 +31,63 @@ async def fork(
 ) -> AsyncIterator[Session[OutputT]]:
     """Open a live session, with the real model and tools, from a step of a log. The log is left alone.
 
-    From a journal it goes on as after a crash at that record, so a turn that was running continues. From a
+    From a journal it resumes as after a crash at that record, so a turn that was running continues. From a
     transcript it waits for a message. Either way a call that was open gets an `unknown` result.
 
     Args:
-        agent: The agent to go on with.
+        agent: The agent that continues the conversation.
         log: A journal or a transcript.
         until: The `number` of the last step to keep. By default, all are kept.
         session: Which session, if the log has several.
-        journal: Where the new session journals. It must be empty.
+        journal: Where to write the new session's journal. It must be empty.
         id: The new session's id. By default a random one.
         options: The other arguments of `agent.session`.
+
+    Raises:
+        LogError: The log does not hold exactly one such conversation, or `journal` is not empty.
     """
     recorded = recorded_session(log, session, until)
-    journal, id = journal or MemoryJournal(), id or uuid.uuid4().hex
+    journal = journal or MemoryJournal()
+    id = id or uuid.uuid4().hex
     if recorded.format == "journal":
         header, *records = _lines_of(log, recorded.id, 1 + len(recorded.steps))
+        # The header's other fields are kept raw, so that they are copied byte for byte.
         fields = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         await write_journal(journal, [msgspec.json.encode({**fields, "session": id}), *records])
     else:
-        await write_journal(journal, [])
+        await write_journal(journal, [])  # This only checks that it is empty.
         options["history"] = [*recorded.messages, *recorded.early_results]
     async with agent.session(journal=journal, id=id, **options) as live:
         yield live
 
 
 def has_conversation(session: SessionReport) -> bool:
-    return session.format in TRANSCRIPTS or (session.format == "journal" and session.machine is Agent.machine)
+    """Whether a session is a transcript or an agent's journal."""
+    if session.format == "journal":
+        return session.machine is Agent.machine
+    return session.format in TRANSCRIPTS
 
 
 def recorded_session(
     log: Log | SessionReport, session: str | None, until: int | None = None
 ) -> SessionReport:
-    """The one session that is meant, with its steps, if it can be run again."""
-    found = (
-        log
-        if isinstance(log, SessionReport)
-        else replay(log, session=session, until=until, steps=True).only()
-    )
+    """The chosen session of a log, with its steps. Raises `LogError` if it cannot be run again."""
+    if isinstance(log, SessionReport):
+        found = log
+    else:
+        found = replay(log, session=session, until=until, steps=True).only()
     if not has_conversation(found):
         raise LogError(f"{found.file}: only a transcript or an agent's journal holds a conversation")
     if found.events and not found.steps:
         raise LogError("this session has no steps; read it with replay(..., steps=True)")
     if found.format == "journal" and not found.valid:
-        raise LogError(f"{found.file}, {found.problems[0].where}: {found.problems[0].message}")
+        problem = found.problems[0]
+        raise LogError(f"{found.file}, {problem.where}: {problem.message}")
     return found
 
 
 async def write_journal(target: str | os.PathLike[str] | Journal, records: Iterable[bytes]) -> None:
+    """Write records to a new journal. Raises `LogError` if it has any already."""
     journal = FileJournal(target) if isinstance(target, str | os.PathLike) else target
     existing = await journal.open()
     try:
@@ -91,11 +100,13 @@ async def write_journal(target: str | os.PathLike[str] | Journal, records: Itera
 
 
 def _lines_of(log: Log, session: str, count: int) -> list[bytes]:
+    """The first `count` lines of one session's journal, from a file that may hold several."""
     with scanning(log, Report()) as scanner:
         for part in parts_of(scanner, Options(format="journal")):
             lines = Lines(part)
             while lines.header:
-                is_wanted, records = lines.header.value["session"] == session, list(lines)
+                is_wanted = lines.header.value["session"] == session
+                records = list(lines)  # This also moves `header` on to the next journal.
                 if is_wanted:
                     return [record.rstrip() for record in records[:count]]
     raise LogError(f"{scanner.name}: the file changed while it was read")

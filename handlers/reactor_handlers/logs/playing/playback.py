@@ -22,10 +22,8 @@ from reactor import (
     after_model,
     load,
 )
-from reactor_handlers.logs.playing.differences import Difference, first_difference
-from reactor_handlers.logs.playing.director import Director
+from reactor_handlers.logs.playing.differences import GO_ON, Difference, first_difference
 from reactor_handlers.logs.playing.fork import has_conversation, recorded_session, write_journal
-from reactor_handlers.logs.playing.script import GO_ON, Script
 from reactor_handlers.logs.replaying import Log, name_of, replay
 from reactor_handlers.logs.report import LogError, SessionReport
 
@@ -40,7 +38,7 @@ class Playback:
         messages: The conversation.
         results: The turns that ended.
         state: Where it stopped: in mid-turn, if the recording does.
-        difference: The first place where it parted from the recording, if it did.
+        difference: The first place where it differed from the recording, if it did.
     """
 
     messages: Sequence[Message]
@@ -49,8 +47,8 @@ class Playback:
     difference: Difference | None
 
 
-class _RecordingEnds(Exception):
-    """Leaves a session's block at once, with its turn suspended."""
+class _EndOfRecording(Exception):
+    """Raised to leave a session's block at once. A normal exit would wait for the running turn to end."""
 
 
 async def playback(
@@ -65,7 +63,7 @@ async def playback(
 ) -> Playback:
     """Run a transcript or a journal on the live loop, without waiting as long as it did.
 
-    No model is asked and no tool runs, but hooks do. After a difference, it goes on as well as it can.
+    No model is called and no tool runs, but hooks do. After a difference, it continues as well as it can.
 
     Args:
         log: A file with one session, or a session from `replay(..., steps=True)`.
@@ -75,11 +73,20 @@ async def playback(
         limits: In place of the agent's. With neither, steps and tokens have no limit.
         journal: Where to write this run's journal. It must be empty.
         deps: What hooks get as `ctx.deps`.
+
+    Raises:
+        LogError: The log does not hold exactly one such conversation, or `journal` is not empty.
     """
     recorded = recorded_session(log, session)
-    added = [hook for each in hooks for hook in (each if isinstance(each, Iterable) else [each])]
-    watched = [name for hook in added if isinstance(hook, Hook) for name in hook.filters.get("tool", ())]
-    agent = _with_tools(_cast_for(recorded, agent), watched)
+    added: list[Hook] = []
+    for each in hooks:
+        if isinstance(each, Iterable):
+            added.extend(each)
+        else:
+            added.append(each)
+    # An agent refuses a hook for a tool that it lacks, and the recording may never have called that tool.
+    hooked_tools = [name for hook in added if isinstance(hook, Hook) for name in hook.filters.get("tool", ())]
+    agent = _with_tools(_agent_for(recorded, agent), hooked_tools)
     agent = agent.replace(hooks=[*agent.hooks, *added], limits=limits or agent.limits)
     played, records = await _play(recorded, agent, deps, timed=False)
     if journal is not None:
@@ -88,10 +95,19 @@ async def playback(
 
 
 def what_if(agent: Agent[Any], *logs: Log, session: str | None = None, deps: Any = None) -> list[Difference]:
-    """Play recordings under today's table, hooks and limits. Returns the first difference in each.
+    """Play recordings under today's table, hooks and limits, and find where they differ.
 
     They take the time that they took, on a virtual clock, so a new timeout shows too.
     `assert not what_if(agent, "journals")` makes a folder a regression suite.
+
+    Args:
+        agent: Gives the hooks, the limits and the tools' definitions.
+        logs: Transcripts, journals, or folders of them.
+        session: The id of the one session to play. By default, all are played.
+        deps: What hooks get as `ctx.deps`.
+
+    Returns:
+        The first difference in each session that has one.
 
     Raises:
         LogError: A file cannot be read, or none holds a conversation.
@@ -107,11 +123,14 @@ def what_if(agent: Agent[Any], *logs: Log, session: str | None = None, deps: Any
         raise LogError(f"{', '.join(named)}: only a transcript or an agent's journal can be played")
 
     async def play(recorded: SessionReport) -> Difference | None:
-        played, _ = await _play(recorded, _cast_for(recorded, agent), deps, timed=True)
+        if recorded.format == "journal" and not recorded.valid:
+            return _first_problem(recorded)
+        played, _ = await _play(recorded, _agent_for(recorded, agent), deps, timed=True)
         return played.difference
 
     async def play_all() -> list[Difference]:
-        return [found for each in sessions if (found := _refusal(each) or await play(each))]
+        differences = [await play(recorded) for recorded in sessions]
+        return [difference for difference in differences if difference]
 
     try:
         asyncio.get_running_loop()
@@ -122,14 +141,13 @@ def what_if(agent: Agent[Any], *logs: Log, session: str | None = None, deps: Any
 
 
 def _is_child(session: SessionReport, named: set[str]) -> bool:
-    """A child's journal was written by another agent than its parent's."""
+    """Whether this is a child agent's journal that was not asked for by name. Another agent wrote it."""
     folder = Path(session.file).parent
-    return folder.suffix == ".children" and not {session.file, str(folder)} & named
+    return folder.suffix == ".children" and session.file not in named and str(folder) not in named
 
 
-def _refusal(session: SessionReport) -> Difference | None:
-    if session.valid or session.format != "journal":
-        return None
+def _first_problem(session: SessionReport) -> Difference:
+    """The first record of a journal that today's table refuses, as a difference."""
     problem = session.problems[0]
     number = session.steps[problem.step].number
     return Difference(session.file, session.id, problem.where, number, problem.event, problem.message)
@@ -138,43 +156,55 @@ def _refusal(session: SessionReport) -> Difference | None:
 async def _play(
     recorded: SessionReport, agent: Agent[Any], deps: Any, timed: bool
 ) -> tuple[Playback, list[bytes]]:
+    """Play one session. Returns how it went, and the records of its new journal."""
+    # These are slow to import, and a plain replay needs none of them.
     import structlog
 
+    from reactor_handlers.logs.playing.driver import PlaybackDriver
+    from reactor_handlers.logs.playing.script import Script
+
     script = Script(recorded, timed)
-    director = Director(script)
-    stand_in = agent.replace(
-        model=director.model,
-        tools=map(director.stand_in_for, agent.tools),
-        hooks=[after_model(director.abort_again), *agent.hooks],
-        respond=director.respond if script.respond else None,
-        compaction=director.compaction if script.summaries else None,
+    driver = PlaybackDriver(script)
+    stubbed = agent.replace(
+        model=driver.model,
+        tools=map(driver.stub_tool, agent.tools),
+        hooks=[after_model(driver.repeat_abort), *agent.hooks],
+        respond=driver.respond if script.respond else None,
+        compaction=driver.compaction if script.summaries else None,
     )
-    live = stand_in.session(
-        journal=director.journal,
+    live = stubbed.session(
+        journal=driver.journal,
         id=recorded.id,
         history=recorded.history,
         deps=deps,
-        approver=director.approver,
+        approver=driver.approver,
         # The run has the recording's id, so in the host's log it would pass for the real one.
         log=structlog.BoundLogger(structlog.ReturnLogger(), [], {}),
     )
-    with contextlib.suppress(_RecordingEnds):
+    with contextlib.suppress(_EndOfRecording):
         async with live:
-            await director.direct(live)
-            raise _RecordingEnds
-    saved, today = load(director.journal), replay(director.journal, steps=True).only()
+            await driver.run(live)
+            raise _EndOfRecording
+    saved = load(driver.journal)
+    today = replay(driver.journal, steps=True).only()
     messages = [message for message in saved.messages if message != GO_ON]
     played = Playback(messages, saved.results, saved.state, first_difference(recorded, today))
-    return played, director.journal.records
+    return played, driver.journal.records
 
 
 def _with_tools(agent: Agent[Any], names: Iterable[str]) -> Agent[Any]:
-    missing = set(names).difference(each.name for each in agent.tools)
-    return agent.replace(tools=[*agent.tools, *map(Tool, sorted(filter(None, missing)))])
+    """The agent, with a bare definition for each of these tools that it lacks."""
+    known = {tool.name for tool in agent.tools}
+    missing = {name for name in names if name and name not in known}
+    return agent.replace(tools=[*agent.tools, *map(Tool, sorted(missing))])
 
 
-def _cast_for(recorded: SessionReport, agent: Agent[Any] | None) -> Agent[Any]:
-    """The agent with the recording's tools, unless the journal is its own: a lost tool is a difference."""
+def _agent_for(recorded: SessionReport, agent: Agent[Any] | None) -> Agent[Any]:
+    """The agent to play a recording with.
+
+    It is given any of the recording's tools that it lacks, except when the caller's agent plays a journal.
+    That journal is taken to be the agent's own, so a tool that it has lost must show as a difference.
+    """
     if agent is None:
         agent = Agent(_no_model, instructions=recorded.instructions, limits=_NO_STEP_LIMITS)
     elif recorded.format == "journal":

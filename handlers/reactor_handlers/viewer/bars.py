@@ -1,0 +1,108 @@
+"""The bars of the page's timeline: a lane, a label and a status for each span of work or waiting."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+from reactor import ToolResult
+from reactor.core import tokens
+from reactor.testing.timelines.spans import CallResult, JobChanges, JobSpan, job_spans, state_spans
+from reactor_handlers.logs import Step
+
+# The lane and the label of each kind of job. The tool's name goes in the braces.
+_JOB_BARS = {
+    tokens.MODEL: ("model", "model"),
+    tokens.COMPACT: ("model", "compaction"),
+    tokens.TOOL: ("tool", "{}"),
+    tokens.CHECK: ("wait", "hooks: {}"),
+    tokens.APPROVAL: ("wait", "approval: {}"),
+    tokens.RESPOND: ("wait", "respond"),
+}
+# If a log names no jobs for a lane, the time in that lane's state is drawn instead.
+_STATE_BARS = {"THINKING": ("model", "model"), "TOOL_CALL": ("tool", "tools")}
+_SUCCESS_EVENTS = ("tool_needed", "ready_to_respond", "compacted", "tool_result")
+_TONES = {"ok": "", "error": "problem", "failed": "problem"}
+
+
+@dataclasses.dataclass
+class Bar:
+    """One bar, with the fields that the page's scripts read.
+
+    Attributes:
+        lane: `model`, `tool`, `wait`, or a plain machine's `state`.
+        label: The text on it.
+        first: The index of the step at which it begins.
+        last: The index of the step at which it ends.
+        status: How it ended, unless it ended well.
+        tone: The CSS class that colours it.
+    """
+
+    lane: str
+    label: str
+    first: int
+    last: int
+    status: str = ""
+    tone: str = ""
+
+
+def tone_of(status: str) -> str:
+    """The CSS class for work that ended with this status."""
+    return _TONES.get(status, "notable")
+
+
+def bars_of(steps: Sequence[Step], tool_names: Mapping[str, str], is_agent: bool) -> list[Bar]:
+    """A session's bars, in order of beginning. `tool_names` gives the tool's name for a call's id."""
+    stays = state_spans([step.target for step in steps])
+    if not is_agent:
+        return [Bar("state", state, first, last) for state, first, last in stays]
+
+    jobs = job_spans(JobChanges(step.started, step.ended, _results_of(step)) for step in steps)
+    bars = [_job_bar(job, steps, tool_names) for job in jobs if job.kind in _JOB_BARS]
+    lanes_with_jobs = {bar.lane for bar in bars}
+    for state, first, last in stays:
+        if state == "IDLE" and first < last:
+            bars.append(Bar("wait", "idle", first, last))
+        elif state in _STATE_BARS:
+            lane, label = _STATE_BARS[state]
+            if lane not in lanes_with_jobs:
+                bars.append(Bar(lane, label, first, last))
+    bars += _back_off_bars(steps)
+    return sorted(bars, key=lambda bar: bar.first)
+
+
+def _results_of(step: Step) -> dict[str, CallResult]:
+    """The results that a step gave, by the token of the tool's job."""
+    data = step.data
+    if isinstance(data, dict) and "call_id" in data:  # A structlog line.
+        return {tokens.for_tool(str(data["call_id"])): CallResult(str(data.get("status", "ok")))}
+    results = [each for each in (*step.messages, data) if isinstance(each, ToolResult)]
+    return {tokens.for_tool(result.call_id): CallResult(result.status) for result in results}
+
+
+def _job_bar(job: JobSpan, steps: Sequence[Step], tool_names: Mapping[str, str]) -> Bar:
+    lane, template = _JOB_BARS[job.kind]
+    key = tokens.key_of(job.token)
+    call_id = key.partition("/")[0]  # The id of a child agent's approval begins with the parent's call.
+    label = template.format(tool_names.get(call_id, key))
+    if job.last is None:
+        return Bar(lane, label, job.first, len(steps) - 1, "unfinished", tone_of("unfinished"))
+
+    event = steps[job.last].event
+    if job.result:
+        status = job.result.status
+    elif lane == "wait" or event in _SUCCESS_EVENTS:
+        status = "ok"
+    else:
+        status = event.removeprefix("model_")
+    if status == "ok":
+        return Bar(lane, label, job.first, job.last)
+    return Bar(lane, label, job.first, job.last, status, tone_of(status))
+
+
+def _back_off_bars(steps: Sequence[Step]) -> Iterator[Bar]:
+    """A bar from each failure of the model to its retry. Only accepted messages can come between the two."""
+    failure = None
+    for index, step in enumerate(steps):
+        if step.event == "retry" and step.kind == "transition":
+            yield Bar("wait", "back-off", index if failure is None else failure, index)
+        if step.event != "message_accepted":
+            failure = index
