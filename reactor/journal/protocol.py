@@ -10,10 +10,6 @@ class Journal(Protocol):
 
     A journal whose writes never wait may also have `append_nowait(seq, record)`; if that is
     not None, it is called instead of `append`, once, with no time limit.
-
-    Args:
-        *args: Unused. `typing.Protocol` supplies this constructor; an implementation defines its own.
-        **kwargs: Unused, like `args`.
     """
 
     async def open(self, start: int = 0) -> Sequence[bytes]:

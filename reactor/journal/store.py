@@ -13,10 +13,6 @@ class Store(Protocol):
     A session on that list is *due*. Every append must make its session due, in the same transaction or
     before it, so that a crash can never hide an unfinished turn. Appends to a child's journal do not.
     If the store is an async context manager, the pool enters it.
-
-    Args:
-        *args: Unused. `typing.Protocol` supplies this constructor; an implementation defines its own.
-        **kwargs: Unused, like `args`.
     """
 
     def journal(self, id: str) -> Journal:

@@ -219,7 +219,7 @@ class Loop(Generic[C]):
         self._senders: dict[_Sender, None] = {}
         self._line_for_room: anyio.Lock | None = None
         self._why_closed = "the run is not open; use it inside its `async with` block"
-        self._is_closing = False
+        self._is_closing = False  # Only the scheduler's last records are still to be written.
         self._error_was_raised = False
 
     # Opening and closing
@@ -281,7 +281,7 @@ class Loop(Generic[C]):
             raise self.closed_error()
         self._driver.opened()
 
-        # Nothing is awaited after this, so the owner has the run in hand before any event or job is.
+        # Nothing is awaited after this, so the owner's `as` name is bound before any event or job can run.
         self._dispatcher = self.tasks.start(
             "dispatcher", self._dispatch_when_woken, self.host_context, self._dispatcher_ended
         )
