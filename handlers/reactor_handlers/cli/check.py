@@ -11,13 +11,13 @@ from reactor import Agent, BuildError, Event, Limits, ReactorWarning
 from reactor.testing import Bounds, CheckReport, check
 from reactor_handlers.cli.terminal import console, printable
 from reactor_handlers.machines import find_machine, find_object
-from reactor_handlers.machines.finding import is_machine_file, refuse_to_overwrite
+from reactor_handlers.machines.importer import is_machine_file, refuse_to_overwrite
 
-_BOUNDS = {
+_BOUND_HELP = {
     "turns": "Messages that an agent is sent.",
     "steps": "Model steps in a turn.",
     "calls": "Tool calls in one reply.",
-    "retries": "Further tries at a model step.",
+    "retries": "Retries of a model step.",
     "crashes": "Crashes in an agent's run.",
     "events": "Events in a run of a machine's own guards.",
     "states": "States to visit before giving up.",
@@ -25,10 +25,11 @@ _BOUNDS = {
 
 
 def _bound_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, text in reversed(_BOUNDS.items()):
-        command = click.option(f"--{name}", default=getattr(Bounds(), name), show_default=True, help=text)(
-            command
-        )
+    """Give the command an option for each field of `Bounds`."""
+    defaults = Bounds()
+    for name, text in reversed(_BOUND_HELP.items()):  # Click lists the last one applied first.
+        add_option = click.option(f"--{name}", default=getattr(defaults, name), show_default=True, help=text)
+        command = add_option(command)
     return command
 
 
@@ -36,7 +37,7 @@ def _bound_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("subject", required=False)
 @_bound_options
 @click.option("--invariant", "invariants", multiple=True, metavar="MODULE:NAME", help="Must always hold.")
-@click.option("--resting", multiple=True, metavar="STATE", help="A state that is meant to wait for ever.")
+@click.option("--resting", multiple=True, metavar="STATE", help="A state that is meant to wait forever.")
 @click.option("--callbacks", metavar="MODULE", help="The functions that a machine file names.")
 @click.option("--context", metavar="MODULE:NAME", help="A machine's initial context.")
 @click.option("--sample", "samples", multiple=True, metavar="EVENT=JSON", help="Data to try an event with.")
@@ -63,41 +64,55 @@ def command(
     found, 1 if something is, 2 if the subject cannot be read.
     """
     refuse_to_overwrite(save, subject)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ReactorWarning)  # The report says the same, with traces.
-        found = None if subject is None else _find(subject, callbacks)
-    rules, screen = [find_object(spec) for spec in invariants], console(stderr=True)
-    with screen.status("Checking") as status:
+    agent_or_machine = _find_subject(subject, callbacks)
+    invariant_functions = [find_object(spec) for spec in invariants]
+    with console(stderr=True).status("Checking") as status:
+
+        def show_progress(done: int, known: int) -> None:
+            status.update(f"Checking: {done:,} of {known:,} states found so far")
+
         report = check(
-            found,
+            agent_or_machine,
             bounds=Bounds(**bounds),
-            invariants=rules,
+            invariants=invariant_functions,
             resting=resting,
             context=None if context is None else find_object(context),
-            events=map(_sample, samples),
+            events=map(_parse_sample, samples),
             limits=None if max_transitions is None else Limits(max_transitions=max_transitions),
-            progress=lambda done, known: status.update(
-                f"Checking: {done:,} of {known:,} states found so far"
-            ),
+            progress=show_progress,
         )
-    click.echo(json.dumps(_as_json(report), indent=2) if as_json else printable(report))
-    if save and (scenario := next((each.scenario for each in report.findings if each.scenario), None)):
+    if as_json:
+        click.echo(json.dumps(_as_json(report), indent=2))
+    else:
+        click.echo(printable(report))
+    scenarios = [finding.scenario for finding in report.findings if finding.scenario]
+    if save and scenarios:
         with open(save, "w", encoding="utf-8") as file:
-            file.write(scenario.to_yaml())
+            file.write(scenarios[0].to_yaml())
     click.get_current_context().exit(0 if report.ok else 1)
 
 
-def _find(subject: str, callbacks: str | None) -> Any:
-    found = None if is_machine_file(subject) else find_object(subject)
-    return found if isinstance(found, Agent) else find_machine(subject, callbacks)
+def _find_subject(subject: str | None, callbacks: str | None) -> Any:
+    """The agent or machine to check, or None for the stock agent."""
+    if subject is None:
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ReactorWarning)  # The report says the same, with traces.
+        if not is_machine_file(subject):
+            found = find_object(subject)
+            if isinstance(found, Agent):  # `find_machine` would give only its table.
+                return found
+        return find_machine(subject, callbacks)
 
 
-def _sample(written: str) -> Event:
+def _parse_sample(written: str) -> Event:
     name, _, data = written.partition("=")
     try:
         return Event(name, json.loads(data))
     except ValueError:
-        raise BuildError(f"--sample is EVENT=JSON, as in pay=3 or 'add=\"tea\"', not {written!r}") from None
+        raise BuildError(
+            f"--sample must be EVENT=JSON, as in pay=3 or 'add=\"tea\"', got {written!r}"
+        ) from None
 
 
 def _as_json(report: CheckReport) -> dict[str, Any]:
@@ -106,7 +121,7 @@ def _as_json(report: CheckReport) -> dict[str, Any]:
             "kind": finding.kind,
             "message": finding.message,
             "trace": [{"event": step.event.name, "state": step.snapshot.state} for step in finding.trace],
-            "scenario": finding.scenario and finding.scenario.to_yaml(),
+            "scenario": finding.scenario.to_yaml() if finding.scenario else None,
         }
         for finding in report.findings
     ]

@@ -9,10 +9,10 @@ import click
 from reactor import Agent, BuildError, JournalError, Machine, ReactorWarning, Recording, Row, did_you_mean
 from reactor_handlers.logs import replay
 from reactor_handlers.machines import draw, find_machine
-from reactor_handlers.machines.drawing import FORMATS
-from reactor_handlers.machines.finding import refuse_to_overwrite
+from reactor_handlers.machines.diagrams.formats import FORMATS
+from reactor_handlers.machines.importer import refuse_to_overwrite
 
-_SUFFIXES = {
+_FORMAT_BY_SUFFIX = {
     ".mmd": "mermaid",
     ".mermaid": "mermaid",
     ".dot": "dot",
@@ -28,7 +28,7 @@ _SUFFIXES = {
     "-f",
     "--format",
     type=click.Choice(list(FORMATS), case_sensitive=False),
-    help="By default the output file's suffix tells, or else it is mermaid.",
+    help="By default, the one that the output file's suffix stands for, or else mermaid.",
 )
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
 @click.option("--path", "log", metavar="LOG", help="Mark the rows that this run took, and never took.")
@@ -43,34 +43,52 @@ def command(
     """
     refuse_to_overwrite(output, subject, log)
     machine = Agent.machine if subject is None else find_machine(subject)
-    suffix = output.suffix.lower() if output else ".mmd"
-    if format is None and suffix not in _SUFFIXES:
-        raise BuildError(f"{output}: without --format, the suffix tells it{did_you_mean(suffix, _SUFFIXES)}")
-    format = format or _SUFFIXES[suffix]
-    text = draw(machine, format, path=None if log is None else _path(machine, log, session))
+    if format is None:
+        format = _format_of(output)
+    path = None if log is None else _rows_taken(machine, log, session)
+    text = draw(machine, format, path=path)
     if output:
         output.write_text(text, encoding="utf-8")
     else:
         click.echo(text.encode(), nl=False)  # As bytes: the tools that read this expect UTF-8 everywhere.
 
 
-def _path(machine: Machine[Any], log: str, session: str | None) -> list[Row]:
+def _format_of(output: Path | None) -> str:
+    if output is None:
+        return "mermaid"
+    suffix = output.suffix.lower()
+    if suffix not in _FORMAT_BY_SUFFIX:
+        hint = did_you_mean(suffix, _FORMAT_BY_SUFFIX)
+        raise BuildError(f"{output}: without --format, the suffix tells it{hint}")
+    return _FORMAT_BY_SUFFIX[suffix]
+
+
+def _rows_taken(machine: Machine[Any], log: str, session: str | None) -> list[Row]:
+    """The rows that a run took. Replaying its journal tells them exactly, because that runs the guards."""
     try:
         return [step.route.row for _, step in Recording(log, machine) if step and step.route]
-    except JournalError:  # It is another kind of log, or the machine's functions are not at hand.
+    except JournalError:  # It is another kind of log, or the machine's functions are not available.
         pass
-    steps = replay(log, session=session, machine=machine, steps=True).only().steps
-    rows, misfits = [], []
-    for step in (step for step in steps if step.kind in ("transition", "problem")):
+    return _rows_matching_log(machine, log, session)
+
+
+def _rows_matching_log(machine: Machine[Any], log: str, session: str | None) -> list[Row]:
+    """For each transition in a log, the first row with the same source, event and target."""
+    rows = []
+    unmatched = []
+    for step in replay(log, session=session, machine=machine, steps=True).only().steps:
+        if step.kind not in ("transition", "problem"):
+            continue
         routes = machine.routes.get((step.source, step.event), ())
-        if row := next((route.row for route in routes if route.target == step.target), None):
-            rows.append(row)
+        matches = [route.row for route in routes if route.target == step.target]
+        if matches:
+            rows.append(matches[0])
         else:
-            misfits.append(
+            unmatched.append(
                 f"{log}, {step.where}: {machine.name!r} has no row for {step.event!r} in {step.source}"
             )
-    if misfits and not rows:
-        raise BuildError(misfits[0])
-    if misfits:
-        warnings.warn(f"{misfits[0]}; events left unmarked: {len(misfits)}", ReactorWarning, stacklevel=1)
+    if unmatched and not rows:
+        raise BuildError(unmatched[0])
+    if unmatched:
+        warnings.warn(f"{unmatched[0]}; events left unmarked: {len(unmatched)}", ReactorWarning, stacklevel=1)
     return rows

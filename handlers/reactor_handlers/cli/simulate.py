@@ -11,7 +11,7 @@ import click
 from reactor import BuildError
 from reactor_handlers.cli.terminal import console, one_line, printable
 
-_YAML = (".yaml", ".yml")
+_YAML_SUFFIXES = (".yaml", ".yml")
 
 
 @click.command()
@@ -59,7 +59,7 @@ def command(
     1: one was; 2: the input cannot be used.
     """
     from reactor.testing import Fault, explore, simulate, sweep
-    from reactor_handlers.machines.finding import refuse_to_overwrite
+    from reactor_handlers.machines.importer import refuse_to_overwrite
 
     if sweeping and runs:
         raise click.UsageError("choose one of --sweep and --explore")
@@ -69,39 +69,54 @@ def command(
         refuse_to_overwrite(output, file, subject)
     if journal and journal.exists():
         raise BuildError(f"{journal}: it exists already, and a journal is never overwritten")
-    added = [Fault("interrupt", at) for at in interrupts] + [Fault("crash", at, takes=1) for at in crashes]
-    scenario = _read(file, session).with_faults(*added)
-    given = _users_code(subject, callbacks, deps, invariants)
+    added_faults = [Fault("interrupt", at) for at in interrupts]
+    added_faults += [Fault("crash", at, takes=1) for at in crashes]
+    scenario = _read_scenario(file, session).with_faults(*added_faults)
+    user_code = _import_user_code(subject, callbacks, deps, invariants)
+
+    report = None
     try:
-        if sweeping or runs:
-            with _progress("sweeping" if sweeping else "exploring") as progress:
-                if runs:
-                    report = explore(scenario, **given, runs=runs, seed=seed or 0, progress=progress)
-                else:
-                    report = sweep(scenario, **given, progress=progress)
-            click.echo(printable(report.summary))
-            run = report.failures[0] if report.failures else None
+        if runs:
+            with _progress_bar("exploring") as progress:
+                report = explore(scenario, **user_code, runs=runs, seed=seed or 0, progress=progress)
+        elif sweeping:
+            with _progress_bar("sweeping") as progress:
+                report = sweep(scenario, **user_code, progress=progress)
         else:
-            report, run = None, simulate(scenario, **given)
+            run = simulate(scenario, **user_code)
     except BuildError as error:
-        raise BuildError(*(_placed(mistake, file, scenario, added) for mistake in error.mistakes)) from None
-    if run is not None:
-        click.echo("\n" * (report is not None) + run.timeline.to_text(console().width, color=True) + "\n")
-        if report is not None:
-            click.echo(printable(f"This scenario reproduces it:\n\n{run.scenario.to_yaml()}"), nl=False)
-        else:
-            click.echo("\n".join(map(one_line, run.problems)) or "No problems.")
-    if save or journal or svg:
-        _write(simulate(scenario, **given) if run is None else run, file, save, journal, svg)
-    if run is not None and run.problems:
+        mistakes = [_name_source(mistake, file, scenario, added_faults) for mistake in error.mistakes]
+        raise BuildError(*mistakes) from None
+
+    wants_files = save or journal or svg
+    if report is None:
+        click.echo(_timeline(run))
+        click.echo("\n".join(map(one_line, run.problems)) or "No problems.")
+    else:
+        click.echo(printable(report.summary))
+        if not report.failures:
+            if wants_files:  # With no failing run to write, they are those of the scenario as given.
+                _write_files(simulate(scenario, **user_code), file, save, journal, svg)
+            return
+        run = report.failures[0]
+        click.echo("\n" + _timeline(run))
+        click.echo(printable(f"This scenario reproduces it:\n\n{run.scenario.to_yaml()}"), nl=False)
+    if wants_files:
+        _write_files(run, file, save, journal, svg)
+    if run.problems:
         raise SystemExit(1)
 
 
-def _read(file: Path, session: str | None) -> Any:
+def _timeline(run: Any) -> str:
+    return f"{run.timeline.to_text(console().width, color=True)}\n"
+
+
+def _read_scenario(file: Path, session: str | None) -> Any:
+    """The scenario in a scenario file, or one made from a journal or a transcript."""
     from reactor.testing import Scenario
     from reactor_handlers.logs import replay
 
-    if file.suffix.lower() in _YAML or _is_json_scenario(file):
+    if file.suffix.lower() in _YAML_SUFFIXES or _is_json_scenario(file):
         if session is not None:
             raise BuildError(f"{file}: --session picks one conversation of a log, and this is a scenario")
         return Scenario.load(file)
@@ -111,46 +126,61 @@ def _read(file: Path, session: str | None) -> Any:
         raise BuildError(
             f"{file}: it has {len(report.sessions)} conversations; pick one with --session: {ids}"
         )
-    found = report.only()
-    if found.format == "journal":
+    conversation = report.only()
+    if conversation.format == "journal":
         return Scenario.from_journal(file)
-    if not found.messages:
+    if not conversation.messages:
         raise BuildError(f"{file}: it holds no messages to simulate; a scenario's name ends in .yaml")
-    return Scenario.from_messages(found.messages)
+    return Scenario.from_messages(conversation.messages)
 
 
 def _is_json_scenario(file: Path) -> bool:
-    with contextlib.suppress(ValueError, RecursionError):
-        data = json.loads(file.read_bytes()) if file.suffix.lower() == ".json" else None
-        return isinstance(data, dict) and "script" in data
-    return False
+    """A `.json` file may be a scenario or a transcript. Only a scenario has a `script`."""
+    if file.suffix.lower() != ".json":
+        return False
+    try:
+        data = json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(data, dict) and "script" in data
 
 
-def _users_code(
+def _import_user_code(
     subject: str | None, callbacks: str | None, deps: str | None, invariants: tuple[str, ...]
 ) -> dict[str, Any]:
+    """What the options name, as keyword arguments for `simulate`, `sweep` or `explore`."""
     from reactor_handlers.machines import find_machine, find_object
+    from reactor_handlers.machines.documents import SUFFIXES
 
-    is_table = subject is not None and Path(subject).suffix.lower() in (*_YAML, ".toml", ".json")
-    if callbacks and not is_table:
+    agent: Any = subject
+    if subject and Path(subject).suffix.lower() in SUFFIXES:
+        agent = find_machine(subject, callbacks)
+    elif callbacks:
         raise click.UsageError("--callbacks goes with --machine FILE")
+    elif subject:
+        agent = find_object(subject)
     return {
-        "agent": subject and (find_machine(subject, callbacks) if is_table else find_object(subject)),
-        "deps": deps and find_object(deps),
+        "agent": agent,
+        "deps": find_object(deps) if deps else deps,
         "invariants": [find_object(spec) for spec in invariants],
     }
 
 
-def _placed(mistake: str, file: Path, scenario: Any, added: list[Any]) -> str:
-    """A mistake in the scenario, named by the file or the option that it came from."""
-    for index, fault in enumerate(added, len(scenario.faults) - len(added)):
-        if mistake.startswith(place := f"scenario.faults[{index}].at"):
-            return f"--{fault.do}-at{mistake.removeprefix(place)}"
-    return f"{file}: {mistake.removeprefix('scenario.')}" if mistake.startswith("scenario.") else mistake
+def _name_source(mistake: str, file: Path, scenario: Any, added_faults: list[Any]) -> str:
+    """Reword a mistake for the command line: `scenario.` becomes the file or option that it came from."""
+    first_added = len(scenario.faults) - len(added_faults)
+    for index, fault in enumerate(added_faults, first_added):
+        path = f"scenario.faults[{index}].at"
+        if mistake.startswith(path):
+            return f"--{fault.do}-at{mistake.removeprefix(path)}"
+    if mistake.startswith("scenario."):
+        return f"{file}: {mistake.removeprefix('scenario.')}"
+    return mistake
 
 
 @contextlib.contextmanager
-def _progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def _progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Gives a callback that moves a progress bar, or None if standard error is not a terminal."""
     from rich.progress import MofNCompleteColumn, Progress
 
     screen = console(stderr=True)
@@ -164,7 +194,7 @@ def _progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _write(run: Any, file: Path, save: Path | None, journal: Path | None, svg: Path | None) -> None:
+def _write_files(run: Any, file: Path, save: Path | None, journal: Path | None, svg: Path | None) -> None:
     if save:
         save.write_text(run.scenario.to_yaml(), encoding="utf-8")
     if journal:

@@ -1,4 +1,24 @@
-"""Finds the JSON values in a log's lines: one to a line, after a prefix, or spread over many."""
+"""Finds the JSON values in a log's lines.
+
+A real log is rarely clean JSON Lines. A value may follow a prefix, be spread over many lines, or be damaged,
+and there may be plain text between values:
+
+    web-1  | {"role": "user",        a prefix, before the value's first line
+    web-1  |  "content": "Hi"},      a margin, before each further line; the comma is a suffix
+    Retrying in 5 seconds...         plain text
+    {"role": "assistant", "cont      a torn record, whose writer was killed
+
+Each line goes through these steps, and most stop at the second:
+
+1. Search for something that opens a JSON object or array. If there is none, the line is text.
+2. Parse from there to the end of the line, without the suffix if there is one.
+3. Take further lines until the brackets balance, and parse them together.
+4. Put those lines back, to be scanned in their own right. The first is damaged JSON, or else it is text that
+   happens to hold a bracket.
+
+Step 3 counts brackets rather than asking a parser, because a parser would need the rest of the file in
+memory, or would have to start again after each line.
+"""
 
 import json
 import re
@@ -8,26 +28,39 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from reactor.text import decode_utf8
 from reactor_handlers.logs.lines import MAX_LINE
 from reactor_handlers.logs.report import LogError, NothingToReplay, Report
 
 MAX_DEPTH = 200
 MAX_VALUE = 512 * 2**20
 DAMAGED = object()
-"""The value of a line that is JSON gone wrong."""
+"""The value of a record whose line holds JSON that cannot be parsed."""
 _MAX_WARNINGS = 5
-_DOCKER_PIECE = 16_000
+_MAX_SKIPPED_KINDS = 100
+_DOCKER_PIECE_SIZE = 16_000  # Docker splits a line of output at about this many bytes.
+_LINE_ENDINGS = (b"\n", b"\r")
 
-_decode = msgspec.json.Decoder().decode
+_parse_strict_json = msgspec.json.Decoder().decode
+# The start of an object or an array. It must not match text such as `[INFO]` or `{3}`.
 _OPENING = re.compile(rb'\{\s*+(?:"|\}?\s*+$)|\[\s*+(?:["{\[]|\]?\s*+$)')
-_GOES_ON = re.compile(rb'\s*+(?:["{}\]]|\[\s*+(?:["{\[\]]|$))')
+# A line that, from its first column, could continue a value.
+_CONTINUATION = re.compile(rb'\s*+(?:["{}\]]|\[\s*+(?:["{\[\]]|$))')
+# Commas and terminal colour codes at the end of a line.
 _SUFFIX = re.compile(rb"(?:,|\x1b\[[0-9;]*m){1,4}$")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+# All that a line of JSON can hold once its strings are removed.
 _OUTSIDE_STRINGS = re.compile(rb"(?:[\s\[\]{},:0-9.eE+-]++|true|false|null|NaN|Infinity)*+")
 
 
 class Record(Struct, gc=False):
-    """A JSON value, or a line of plain text, and its place."""
+    """One item of a log.
+
+    Attributes:
+        value: A JSON value, a line of plain text, or `DAMAGED`.
+        number: Where it is, counted from 1.
+        unit: What `number` counts.
+    """
 
     value: Any
     number: int
@@ -35,7 +68,16 @@ class Record(Struct, gc=False):
 
 
 class Span(Struct, frozen=True):
-    """A value, its lines, and how many bytes come before it: on the first line, and on each other."""
+    """Where a JSON value lies in the file, so that it can be rewritten in place.
+
+    Attributes:
+        value: The value.
+        first: Its first line, counted from 1.
+        last: Its last line.
+        prefix: How many bytes come before it on the first line.
+        margin: How many bytes come before it on each other line.
+        suffix: The comma or colour code that follows it.
+    """
 
     value: Any
     first: int
@@ -46,209 +88,292 @@ class Span(Struct, frozen=True):
 
 
 class Scanner:
-    """Iterating gives each JSON object or array, and each other line that is not blank as a `str`.
+    """Owns the position in one log, and records what is skipped in it. The format readers pull from it.
 
-    With `exact`, for rewriting the file, nothing is mended, and `spans` has each value's lines.
-    `is_cut` is true at a line of text that has no line ending.
+    Iterating gives a `Record` for each JSON object or array, and for each other line that is not blank.
+
+    Args:
+        lines: The log's lines, as UTF-8 with their endings.
+        name: The log's name, for messages.
+        report: Receives the warnings, and the counts of what is skipped.
+        exact: Set this to rewrite the file. Values are then left as written, invalid bytes in them are an
+            error, Docker's wrapping is kept, and `spans` is filled.
+
+    Attributes:
+        line: The number of the last line taken.
+        is_cut: Whether the last line of plain text had no line ending, and so may be incomplete.
+        spans: With `exact`, where each value lies.
+        first_damage: The error to raise if the log turns out to hold nothing that can be replayed.
+        damage: The error for the latest damaged line, for a reader that cannot do without that line.
     """
 
     def __init__(self, lines: Iterable[bytes], name: str, report: Report, *, exact: bool = False) -> None:
-        self.name, self.report = name, report
+        self.name = name
+        self.report = report
         self.line = 0
         self.is_cut = False
         self.spans: list[Span] = []
         self.first_damage: LogError | None = None
         self.damage: LogError | None = None
-        self._lines, self._exact = iter(lines), exact
-        self._unread: list[bytes] = []
-        self._pieces = bytearray()
-        self._found = self._texts = self._warnings = 0
+        self._lines = iter(lines)
+        self._exact = exact
+        self._put_back: list[bytes] = []  # A stack of lines to read before any more from `_lines`.
+        self._docker_pieces = bytearray()
+        self._value_count = 0
+        self._text_count = 0
+        self._warning_count = 0
 
     def __iter__(self) -> Iterator[Record]:
         for line in self.lines():
-            if record := self.read(line):
+            record = self.read(line)
+            if record is not None:
                 yield record
 
     def lines(self) -> Iterator[bytes]:
-        """The lines not yet read, for a reader that can take most of them as they are."""
-        while line := self._unread.pop() if self._unread else next(self._lines, b""):
+        """The lines not yet taken. A reader may parse them itself, and pass only the odd ones to `read`."""
+        while True:
+            if self._put_back:
+                line = self._put_back.pop()
+            else:
+                line = next(self._lines, b"")
+            if not line:
+                return
             self.line += 1
             yield line
 
     def read(self, line: bytes) -> Record | None:
-        """What begins on the line just taken."""
+        """The record that begins on the line just taken, if any. It may take further lines."""
         number = self.line
         opening = _OPENING.search(line)
         if opening is None:
-            text = line.decode("utf-8", "replace").strip()
-            self.is_cut = not line.endswith((b"\n", b"\r"))
-            self._texts += bool(text)
-            return Record(text, number) if text else None
-        start, margin = opening.start(), 0
+            self.is_cut = not line.endswith(_LINE_ENDINGS)
+            text = decode_utf8(line).strip()
+            if not text:
+                return None
+            self._text_count += 1
+            return Record(text, number)
+
+        prefix = opening.start()
+        margin = 0
         try:
-            value, suffix = self._parse_line(line[start:], number)
+            value, suffix = self._parse_line(line[prefix:], number)
         except ValueError as error:
-            margin, suffix = self._margin(start), b""
-            value = self._read_on(line, start, margin, error)
+            suffix = b""
+            margin = self._find_margin(prefix)
+            value = self._read_multiline(line, prefix, margin, error)
             if not isinstance(value, dict | list):
                 return Record(value, number)
-        self._found += 1
+        self._value_count += 1
         if self._exact:
-            self.spans.append(Span(value, number, self.line, start, margin, suffix))
+            self.spans.append(Span(value, number, self.line, prefix, margin, suffix))
         elif "stream" in value and isinstance(value, dict) and isinstance(value.get("log"), str):
-            return self._read_docker(value["log"].encode(), number)
+            return self._unwrap_docker(value["log"].encode(), number)
         return Record(value, number)
 
     def skip(self, value: Any) -> None:
-        """Count something that is no part of any session."""
-        kind = value.get("type", value.get("role")) if isinstance(value, dict) else None
-        kind = "damaged JSON" if value is DAMAGED else kind
-        self.skip_kind(kind if isinstance(kind, str) else "text" if isinstance(value, str) else "other JSON")
+        """Count a value that belongs to no session, under its `type` or `role` if it has one."""
+        kind = None
+        if value is DAMAGED:
+            kind = "damaged JSON"
+        elif isinstance(value, str):
+            kind = "text"
+        elif isinstance(value, dict):
+            kind = value.get("type", value.get("role"))
+        self.skip_kind(kind if isinstance(kind, str) else "other JSON")
 
     def skip_kind(self, kind: str) -> None:
+        """Count one skipped record. Kinds come from the log, so their number and length are limited."""
         skipped = self.report.skipped
-        skipped[kind[:60] if len(skipped) < 100 or kind in skipped else "other JSON"] += 1
+        if kind not in skipped and len(skipped) >= _MAX_SKIPPED_KINDS:
+            kind = "other JSON"
+        skipped[kind[:60]] += 1
 
     def warn(self, number: int, message: str) -> None:
-        self._warnings += 1
-        if self._warnings <= _MAX_WARNINGS:
-            more = "; any more are only counted" if self._warnings == _MAX_WARNINGS else ""
-            self.report.warnings.append(f"{self.name}, line {number}: {message}{more}")
+        """Add a warning about a line to the report, unless this log has had its share."""
+        self._warning_count += 1
+        if self._warning_count > _MAX_WARNINGS:
+            return
+        if self._warning_count == _MAX_WARNINGS:
+            message += "; any more are only counted"
+        self.report.warnings.append(f"{self.name}, line {number}: {message}")
 
     def error(self, number: int, cause: str) -> LogError:
+        """An error that names this log and a line, for the caller to raise."""
         return LogError(f"{self.name}, line {number}: {cause}")
 
     def _parse_line(self, raw: bytes, number: int) -> tuple[Any, bytes]:
-        """A value, and the comma or the colour code that follows it."""
+        """A value that ends on this line, and its suffix. Raises `ValueError` if there is no such value."""
         try:
             return self._parse(raw, number), b""
         except ValueError:
             raw = raw.rstrip()
-            if not (suffix := _SUFFIX.search(raw[-40:])):
+            suffix = _SUFFIX.search(raw[-40:])
+            if suffix is None:
                 raise
         return self._parse(raw.removesuffix(suffix[0]), number), suffix[0]
 
     def _parse(self, raw: bytes, number: int) -> Any:
+        """One JSON value. Raises `ValueError` for bad syntax, and `LogError` for what must end the scan."""
         try:
-            value = json.loads(raw) if self._exact else _loads(raw)
-            if (
-                len(raw) < 2 * MAX_DEPTH
-                or raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH
-                or _is_shallow(value)
-            ):
-                return value
+            if self._exact:
+                value = json.loads(raw)
+            else:
+                value = _parse_json(decode_utf8(raw))
         except RecursionError:
-            pass
+            raise self._too_deep(number) from None
         except UnicodeDecodeError:
             raise self.error(number, "this is not UTF-8") from None
-        raise self.error(number, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        # Walking the value is slow, so it is done only if there are enough brackets to pass the limit.
+        may_be_deep = len(raw) >= 2 * MAX_DEPTH and raw.count(b"[") + raw.count(b"{") > MAX_DEPTH
+        if may_be_deep and not _is_within_depth_limit(value):
+            raise self._too_deep(number)
+        return value
 
-    def _read_docker(self, line: bytes, number: int) -> Record | None:
-        """Docker's own log files hold each line of output as a string, and a long one in pieces."""
-        if len(line) >= _DOCKER_PIECE and not line.endswith(b"\n") and len(self._pieces) < MAX_LINE:
-            self._pieces += line
+    def _too_deep(self, number: int) -> LogError:
+        return self.error(number, f"nested deeper than the limit of {MAX_DEPTH} levels")
+
+    def _unwrap_docker(self, output: bytes, number: int) -> Record | None:
+        """Docker's own log files hold each line of output as a string, and a long one in several pieces."""
+        is_piece = len(output) >= _DOCKER_PIECE_SIZE and not output.endswith(b"\n")
+        if is_piece and len(self._docker_pieces) < MAX_LINE:
+            self._docker_pieces += output
             return None
-        line, self._pieces = bytes(self._pieces + line), bytearray()
+        line = bytes(self._docker_pieces + output)
+        self._docker_pieces.clear()
+        if not line.strip():
+            return None
         opening = _OPENING.search(line)
-        try:
-            if opening:
-                return Record(self._parse_line(line[opening.start() :], number)[0], number)
-        except ValueError:
-            pass
-        return Record(line.decode().strip(), number) if line.strip() else None
-
-    def _margin(self, start: int) -> int:
-        """A container puts its prefix before every line of a value, and a logger only before the first."""
-        if not self._unread and (following := next(self._lines, b"")):
-            self._unread.append(following)
-        return 0 if self._unread and _GOES_ON.match(self._unread[-1]) else start
-
-    def _read_on(self, line: bytes, start: int, margin: int, error: ValueError) -> Any:
-        """The value that a line only opens, or else its text, or `DAMAGED`."""
-        number, taken = self.line, [line]
-        if _depth_change(line[start:]) and self._take_rest(taken, start, margin):
+        if opening is not None:
             try:
-                return self._parse(unprefixed(taken, start, margin), number)
-            except ValueError as later:
-                error = later
-        damage = _damage(error, number, start)
-        if len(taken) > 1 and not (start or self._found):
-            raise self.error(*damage)
-        self._unread += reversed(taken[1:])
+                value, _ = self._parse_line(line[opening.start() :], number)
+                return Record(value, number)
+            except ValueError:
+                pass  # It is text that holds a bracket.
+        return Record(decode_utf8(line).strip(), number)
+
+    def _find_margin(self, prefix: int) -> int:
+        """A container puts its prefix before every line of a value, and a logger only before the first."""
+        if not self._put_back:
+            following = next(self._lines, b"")
+            if not following:
+                return prefix
+            self._put_back.append(following)
+        if _CONTINUATION.match(self._put_back[-1]):
+            return 0
+        return prefix
+
+    def _read_multiline(self, line: bytes, prefix: int, margin: int, error: ValueError) -> Any:
+        """The value that this line only opens. Failing that, the line's text, or `DAMAGED`.
+
+        `error` is why the line could not be parsed by itself.
+        """
+        number = self.line
+        taken = [line]
+        if _depth_change(line[prefix:]) and self._take_rest_of_value(taken, prefix, margin):
+            try:
+                return self._parse(unprefixed(taken, prefix, margin), number)
+            except ValueError as multiline_error:
+                error = multiline_error
+        damaged_line, cause = _locate_damage(error, number, prefix)
+        # If the file is one JSON document, then there is no next record to carry on from.
+        if len(taken) > 1 and prefix == 0 and self._value_count == 0:
+            raise self.error(damaged_line, cause)
+
+        self._put_back += reversed(taken[1:])
         self.line = number
-        if start and not line.startswith(b'{"', start):
-            return line.decode("utf-8", "replace").strip()
-        self.damage = self.error(*damage)
-        if not self.first_damage:
-            # A page or a program may hold something like JSON, and is still no damaged log.
-            is_prose = self._texts > self._found
-            self.first_damage = NothingToReplay(str(self.damage)) if is_prose else self.damage
-        is_last = not line.endswith((b"\n", b"\r"))
-        self.warn(number, "skipped a torn last line" if is_last else f"skipped {damage[1]}")
+        if prefix > 0 and not line.startswith(b'{"', prefix):
+            return decode_utf8(line).strip()
+
+        self.damage = self.error(damaged_line, cause)
+        if self.first_damage is None:
+            # A file that is mostly text, such as a program, is not a damaged log for holding a brace.
+            is_mostly_text = self._text_count > self._value_count
+            self.first_damage = NothingToReplay(str(self.damage)) if is_mostly_text else self.damage
+        if line.endswith(_LINE_ENDINGS):
+            self.warn(number, f"skipped {cause}")
+        else:
+            self.warn(number, "skipped a torn last line")
         return DAMAGED
 
-    def _take_rest(self, taken: list[bytes], start: int, margin: int) -> bool:
-        """Add lines until the brackets close or JSON stops. False if the first was only a torn record."""
-        first = taken[0][start:].strip()
-        depth, size = _depth_change(first) or 0, len(first)
+    def _take_rest_of_value(self, taken: list[bytes], prefix: int, margin: int) -> bool:
+        """Add lines to `taken` until the brackets balance, or a line cannot be JSON.
+
+        Returns:
+            False if the first line is a torn record, as shown by a whole record on the next.
+        """
+        first = taken[0][prefix:].strip()
+        may_be_torn = first.startswith(b"{") and not first.endswith(b"[")
+        depth = _depth_change(first) or 0
+        size = len(first)
         for line in self.lines():
-            rest = line[margin:]
-            change = _depth_change(rest)
-            if len(taken) == 1 and change == 0 and rest.startswith(b"{") and _is_torn_record(first):
-                self._unread.append(line)
+            content = line[margin:]
+            change = _depth_change(content)
+            if may_be_torn and len(taken) == 1 and change == 0 and content.startswith(b"{"):
+                self._put_back.append(line)
                 return False
             taken.append(line)
-            depth, size = depth + (change or 0), size + len(line)
-            if change is None or not 0 < depth <= MAX_DEPTH:
+            if change is None:
+                break
+            depth += change
+            size += len(line)
+            if not 0 < depth <= MAX_DEPTH:
                 break
             if size > MAX_VALUE:
                 raise self.error(self.line, f"one JSON value is over the limit of {MAX_VALUE >> 20} MB")
         if depth > MAX_DEPTH:
-            raise self.error(self.line, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise self._too_deep(self.line)
         return True
 
 
 def unprefixed(lines: list[bytes], prefix: int, margin: int) -> bytes:
+    """A value's lines joined, without the prefix and margins. A line shorter than the margin stays a line."""
     return lines[0][prefix:] + b"".join(line[margin:] or b"\n" for line in lines[1:])
 
 
-def _loads(raw: bytes) -> Any:
+def _parse_json(text: str) -> Any:
     try:
-        return _decode(raw)
+        return _parse_strict_json(text)
     except ValueError:
-        # Real logs hold NaN, half of an emoji that was cut in two, and bytes of other encodings.
-        value = json.loads(raw.decode("utf-8", "replace"))
+        # Real logs hold NaN, and escapes for half of a surrogate pair, which only the slower `json` accepts.
+        # Such a half cannot be printed or journalled, so a round trip replaces it with a question mark.
+        value = json.loads(text)
         return json.loads(json.dumps(value, ensure_ascii=False).encode("utf-8", "replace"))
 
 
-def _is_shallow(value: Any) -> bool:
+def _is_within_depth_limit(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        children = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [child for group in children for child in group if isinstance(child, (dict, list))]):
+        deeper = []
+        for container in level:
+            children = container.values() if isinstance(container, dict) else container
+            deeper += [child for child in children if isinstance(child, (dict, list))]
+        if not deeper:
             return True
+        level = deeper
     return False
 
 
 def _depth_change(line: bytes) -> int | None:
-    """How many brackets a line leaves open, or None if it cannot be a line of JSON."""
-    bare = _STRING.sub(b"", line) if _closes_its_strings(line) else b'"'
-    if not _OUTSIDE_STRINGS.fullmatch(bare):
+    """How many more brackets a line opens than it closes, or None if it cannot be a line of JSON."""
+    # This comes first, because `_STRING` takes quadratic time on a line that ends inside a string.
+    if not _closes_its_strings(line):
         return None
-    return bare.count(b"{") + bare.count(b"[") - bare.count(b"}") - bare.count(b"]")
+    rest = _STRING.sub(b"", line)
+    if not _OUTSIDE_STRINGS.fullmatch(rest):
+        return None
+    return rest.count(b"{") + rest.count(b"[") - rest.count(b"}") - rest.count(b"]")
 
 
 def _closes_its_strings(line: bytes) -> bool:
-    # Searching a line that is torn inside a string would start again at each escaped quote.
-    return line.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') % 2 == 0
+    without_escapes = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return without_escapes.count(b'"') % 2 == 0
 
 
-def _is_torn_record(first: bytes) -> bool:
-    return first.startswith(b"{") and not first.endswith(b"[")
-
-
-def _damage(error: ValueError, number: int, start: int) -> tuple[int, str]:
-    if isinstance(error, json.JSONDecodeError):
-        cause = f"damaged JSON at column {start + error.colno} ({error.msg.removesuffix(' at')})"
-        return number + min(error.lineno - 1, error.doc.rstrip().count("\n")), cause
-    return number, f"damaged JSON ({error})"
+def _locate_damage(error: ValueError, first_line: int, prefix: int) -> tuple[int, str]:
+    """The line in the file that a parser's error is about, and the cause in words."""
+    if not isinstance(error, json.JSONDecodeError):
+        return first_line, f"damaged JSON ({error})"
+    cause = f"damaged JSON at column {prefix + error.colno} ({error.msg.removesuffix(' at')})"
+    # The parser puts an unexpected end after the final newline, on a line that the file does not have.
+    last_offset = error.doc.rstrip().count("\n")
+    return first_line + min(error.lineno - 1, last_offset), cause

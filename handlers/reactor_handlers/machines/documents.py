@@ -1,4 +1,4 @@
-"""Reads YAML, TOML and JSON into one tree, in which every value knows its place. It runs no code."""
+"""Reads a YAML, TOML or JSON file into one kind of tree, whose values know their place. It runs no code."""
 
 import dataclasses
 import json
@@ -6,22 +6,33 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from reactor import BuildError, did_you_mean
+from reactor.text import decode_file
+from reactor.yaml_loader import (
+    UnreadableYaml,
+    YamlDocument,
+    YamlNode,
+    is_mapping,
+    is_sequence,
+    line_of,
+    tag_of,
+)
 
 SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000
-_YAML_TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map", "merge", "value"}
+_ALLOWED_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map", "merge", "value"}
+_MERGE_KEY = "<<"
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """A value. Every scalar is text, so that a state named `on`, `no` or `1.10` keeps its name.
+    """A value in a machine file.
 
-    A mapping is a tuple of (key, value) pairs, repeats included; a sequence is a list.
+    Attributes:
+        value: A scalar is text, so that a state named `on`, `no` or `1.10` keeps its name. A sequence is a
+            list. A mapping is a tuple of (key, value) pairs, so that a repeated key can be reported.
+        place: For error messages: the file, with the line in YAML, or the path in TOML and JSON.
     """
 
     value: "str | list[Node] | tuple[tuple[Node, Node], ...] | None"
@@ -29,75 +40,97 @@ class Node:
 
 
 def read_document(path: Path) -> Node:
-    """The file's tree. Raises `BuildError`, naming the place, if it is not what its suffix says."""
+    """The file's tree. Raises `BuildError`, naming the place, if it is not in the format of its suffix."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise BuildError(f"{path}: a machine file cannot end in {suffix!r}{did_you_mean(suffix, SUFFIXES)}")
     with path.open("rb") as file:
-        raw = file.read(MAX_BYTES + 1)
-    if len(raw) > MAX_BYTES:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
         raise BuildError(f"{path}: a machine file has at most {MAX_BYTES:,} bytes")
+    text = decode_file(content, str(path))
     try:
-        text = raw.decode(json.detect_encoding(raw))  # UTF-8, or what a byte order mark says.
         if suffix == ".json":
-            parsed = json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
-            return _from_data(parsed, path, "")
+            data = json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
+            return _from_data(data, path)
         if suffix == ".toml":
-            return _from_data(tomllib.loads(text), path, "")
-        top = yaml.compose(text, yaml.SafeLoader)
-        return _YamlTree(path).convert(top) if top else Node(None, str(path))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BuildError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+            return _from_data(tomllib.loads(text), path)
+        return _read_yaml(text, path)
     except json.JSONDecodeError as error:
         raise BuildError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except yaml.MarkedYAMLError as error:
-        place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
-        cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise BuildError(f"{place}: not valid YAML: {cause}") from None
-    except (yaml.YAMLError, tomllib.TOMLDecodeError) as error:
-        raise BuildError(f"{path}: not valid {'TOML' if suffix == '.toml' else 'YAML'}: {error}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BuildError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
-        raise BuildError(f"{path}: it is nested too deeply, or refers to itself") from None
+        raise _too_deep(path) from None
 
 
-def _from_data(data: Any, path: Path, at: str) -> Node:
-    place = f"{path}, at {at.lstrip('.')}" if at else str(path)
-    if isinstance(data, dict | tuple):
-        pairs = data.items() if isinstance(data, dict) else data
-        values = [(key, _from_data(value, path, f"{at}.{key}")) for key, value in pairs]
-        return Node(tuple((Node(key, value.place), value) for key, value in values), place)
+def _too_deep(path: Path) -> BuildError:
+    return BuildError(f"{path}: it is nested too deeply, or refers to itself")
+
+
+def _from_data(data: Any, path: Path, key_path: str = "") -> Node:
+    """The tree for parsed TOML or JSON. Their parsers keep no lines, so a place is a path of keys."""
+    place = f"{path}, at {key_path.lstrip('.')}" if key_path else str(path)
+    if data is None:
+        return Node(None, place)
     if isinstance(data, list):
-        return Node([_from_data(item, path, f"{at}[{index}]") for index, item in enumerate(data)], place)
-    return Node(None if data is None else str(data), place)
+        return Node(
+            [_from_data(item, path, f"{key_path}[{index}]") for index, item in enumerate(data)], place
+        )
+    if isinstance(data, dict):
+        data = tuple(data.items())
+    if isinstance(data, tuple):
+        pairs = []
+        for key, item in data:
+            value = _from_data(item, path, f"{key_path}.{key}")
+            pairs.append((Node(key, value.place), value))
+        return Node(tuple(pairs), place)
+    return Node(str(data), place)
 
 
-class _YamlTree:
-    """Counts the values that it makes, since a few aliases can stand for billions."""
+def _read_yaml(text: str, path: Path) -> Node:
+    try:
+        document = YamlDocument(text, str(path))
+    except UnreadableYaml as error:
+        if isinstance(error.__cause__, RecursionError):
+            raise _too_deep(path) from None
+        raise BuildError(f"{path}: not valid YAML: {error}") from None
+    if document.is_recursive:
+        raise _too_deep(path)
+    if document.size > MAX_VALUES:
+        raise BuildError(f"{path}: a machine file has at most {MAX_VALUES:,} values")
+    if document.root is None:
+        return Node(None, str(path))
+    return _from_yaml(document.root, path)
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._values = path, 0
 
-    def convert(self, node: yaml.Node) -> Node:
-        place, tag = f"{self._path}, line {node.start_mark.line + 1}", node.tag.removeprefix(_YAML_TAG)
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise BuildError(f"{self._path}: a machine file has at most {MAX_VALUES:,} values")
-        if tag not in _PLAIN_TAGS:
-            raise BuildError(f"{place}: the tag {tag!r} is not allowed; a machine file is plain data")
-        if isinstance(node, yaml.SequenceNode):
-            return Node([self.convert(item) for item in node.value], place)
-        if isinstance(node, yaml.MappingNode):
-            return Node(self._pairs(node), place)
-        return Node(None if tag == "null" else node.value, place)
+def _from_yaml(node: YamlNode, path: Path) -> Node:
+    place = f"{path}, line {line_of(node)}"
+    tag = tag_of(node)
+    if tag not in _ALLOWED_TAGS:
+        raise BuildError(f"{place}: the tag {tag!r} is not allowed; a machine file is plain data")
+    if is_sequence(node):
+        return Node([_from_yaml(item, path) for item in node.value], place)
+    if is_mapping(node):
+        pairs = [(_from_yaml(key, path), _from_yaml(value, path)) for key, value in node.value]
+        return Node(_apply_merges(pairs), place)
+    # The loader takes `null` in any letter case. Names are exact, so here only YAML's own spellings count.
+    is_name = node.value.lower() == "null" and node.value not in ("null", "Null", "NULL")
+    if tag == "null" and not is_name:
+        return Node(None, place)
+    return Node(node.value, place)
 
-    def _pairs(self, node: yaml.MappingNode) -> tuple[tuple[Node, Node], ...]:
-        own = [(self.convert(key), self.convert(value)) for key, value in node.value]
-        pairs = [pair for pair in own if pair[0].value != "<<"]
-        for merged in (value for key, value in own if key.value == "<<"):
-            for source in merged.value if isinstance(merged.value, list) else [merged]:
-                if not isinstance(source.value, tuple):
-                    raise BuildError(f"{source.place}: `<<` merges a mapping")
-                taken = {str(key.value) for key, _ in pairs}
-                pairs += [pair for pair in source.value if str(pair[0].value) not in taken]
-        return tuple(pairs)
+
+def _apply_merges(pairs: list[tuple[Node, Node]]) -> tuple[tuple[Node, Node], ...]:
+    """Replace each `<<` key by the pairs of the mappings that it names. The first to give a key wins."""
+    merged = [(key, value) for key, value in pairs if key.value != _MERGE_KEY]
+    for key, value in pairs:
+        if key.value != _MERGE_KEY:
+            continue
+        sources = value.value if isinstance(value.value, list) else [value]
+        for source in sources:
+            if not isinstance(source.value, tuple):
+                raise BuildError(f"{source.place}: `<<` merges a mapping")
+            present = {str(name.value) for name, _ in merged}
+            merged += [(name, item) for name, item in source.value if str(name.value) not in present]
+    return tuple(merged)

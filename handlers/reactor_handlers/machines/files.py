@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -26,8 +27,9 @@ _STATE_KEYS = (
 )
 _ROW_CALLBACKS = ("guard", "update", "callback")
 _ROW_KEYS = ("description", "from", "event", "to", *_ROW_CALLBACKS)
-_OTHER_WORDS = {"source": "from", "target": "to", "dest": "to", "on": "event", "trigger": "event"}
-_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+# What other libraries call a row's keys. They are not accepted, but the error suggests ours.
+_SYNONYMS = {"source": "from", "target": "to", "dest": "to", "on": "event", "trigger": "event"}
+_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 MAX_ROWS = 10_000
 
 
@@ -48,75 +50,100 @@ def load_machine(
         context: The context's type, which a journalled context is decoded to.
         data: For each event that declares one, the type that its data is decoded to.
 
+    Returns:
+        The machine. Each of its `warnings` is also issued as a `ReactorWarning`, with its place.
+
     Raises:
         BuildError: With every mistake in the file, each with its place.
     """
     path = Path(path)
-    reader = _Reader(None if callbacks is None else _functions_of(callbacks))
+    reader = _TableReader(None if callbacks is None else _functions_of(callbacks))
     document = read_document(path)
     if not isinstance(document.value, tuple):
         raise BuildError(f"{path}: a machine file is a mapping with `initial`, `states` and `transitions`")
+
     top = reader.fields(document, _TOP_KEYS, "a machine file")
-    name, initial = reader.name(top.get("name")) or path.stem, reader.name(top.get("initial"))
-    if "initial" in top:
-        reader.places["the initial state"] = top["initial"].place
+    name = reader.name(top.get("name")) or path.stem
+    initial = reader.initial_state(top.get("initial"))
     states = reader.states(top["states"], None) if "states" in top else None
     rows = reader.rows(top["transitions"]) if "transitions" in top else []
     if reader.mistakes:
         raise BuildError(*dict.fromkeys(reader.mistakes))
+
     try:
         machine = Machine(initial, rows, states=states, name=name, context=context, data=data)
     except BuildError as error:
-        raise BuildError(*(reader.placed(mistake, path) for mistake in error.mistakes)) from None
+        raise BuildError(*(reader.with_place(mistake, path) for mistake in error.mistakes)) from None
     for warning in machine.warnings:
-        warnings.warn(reader.placed(warning, path), ReactorWarning, stacklevel=2)
+        warnings.warn(reader.with_place(warning, path), ReactorWarning, stacklevel=2)
     return machine
 
 
 def _functions_of(callbacks: Any) -> Mapping[str, Any]:
+    """The functions that a file may name, from a mapping, a module or an object."""
     if isinstance(callbacks, Mapping):
         return callbacks
-    names = getattr(callbacks, "__all__", None)
-    if names is None:
-        names = [name for name in dir(callbacks) if not name.startswith("_")]
-        if inspect.ismodule(callbacks):  # What a module merely imports is not on offer to a file.
-            names = [
-                n for n in names if getattr(vars(callbacks).get(n), "__module__", "") == callbacks.__name__
-            ]
-    # Looked up statically first, so that listing an object's functions runs none of its properties.
-    static = {name: inspect.getattr_static(callbacks, name, None) for name in names}
-    return {
-        n: getattr(callbacks, n) for n, it in static.items() if callable(it) or isinstance(it, classmethod)
-    }
+    functions = {}
+    for name in _public_names(callbacks):
+        # Looked up statically first, so that listing an object's functions runs none of its properties.
+        attribute = inspect.getattr_static(callbacks, name, None)
+        if callable(attribute) or isinstance(attribute, classmethod):
+            functions[name] = getattr(callbacks, name)
+    return functions
 
 
-class _Reader:
-    """Turns nodes into states and rows, noting each mistake and going on."""
+def _public_names(owner: Any) -> list[str]:
+    declared = getattr(owner, "__all__", None)
+    if declared is not None:
+        return list(declared)
+    names = [name for name in dir(owner) if not name.startswith("_")]
+    if not inspect.ismodule(owner):
+        return names
+    # A file may not name what the module merely imports, such as `os.remove`.
+    return [name for name in names if getattr(vars(owner).get(name), "__module__", "") == owner.__name__]
+
+
+class _TableReader:
+    """Turns the nodes of one file into states and rows, for `load_machine`.
+
+    After a mistake it carries on with a placeholder, so that one pass finds them all.
+
+    Args:
+        functions: The callbacks that the file may name, or None to leave them all unbound.
+
+    Attributes:
+        mistakes: The mistakes so far, each with its place.
+    """
 
     def __init__(self, functions: Mapping[str, Any] | None) -> None:
         self._functions = functions
-        self._unbound: dict[str, Callable[..., Any]] = {}
+        self._placeholders: dict[str, Callable[..., Any]] = {}
+        self._places: dict[str, str] = {}  # By the words that a table's own messages begin with.
         self.mistakes: list[str] = []
-        self.places: dict[str, str] = {}  # By the words that a table's own messages begin with.
 
-    def placed(self, message: str, path: Path) -> str:
-        known = [words for words in self.places if message.startswith(words)]
-        return f"{self.places[max(known, key=len)] if known else path}: {message}"
+    def with_place(self, message: str, path: Path) -> str:
+        """A mistake or a warning from `Machine`, after the place of the state or row that it is about."""
+        known = [words for words in self._places if message.startswith(words)]
+        place = self._places[max(known, key=len)] if known else path
+        return f"{place}: {message}"
 
     def fields(self, node: Node, known: tuple[str, ...], what: str) -> dict[str, Node]:
+        """A mapping's values by their keys in lower case, without the empty ones. `what` is for messages."""
+        if node.value is None:
+            return {}
+        if not isinstance(node.value, tuple):
+            self._add_mistake(node, f"{what} is a mapping, with keys such as {known[-2]} and {known[-1]}")
+            return {}
         found: dict[str, Node] = {}
-        if node.value is not None and not isinstance(node.value, tuple):
-            self._wrong(node, f"{what} is a mapping, with keys such as {known[-2]} and {known[-1]}")
-        for key, value in node.value if isinstance(node.value, tuple) else ():
+        for key, value in node.value:
             word = (self.name(key) or "").lower().replace("-", "_")
             if word in found:
-                self._wrong(key, f"{word!r} is given twice")
+                self._add_mistake(key, f"{word!r} is given twice")
             elif word in known:
                 found[word] = value
-            elif word != "$schema":
-                self._wrong(
-                    key, f"{what} has no key {word!r}{did_you_mean(_OTHER_WORDS.get(word, word), known)}"
-                )
+            elif word != "$schema":  # Editors use this key to find a JSON Schema.
+                hint = did_you_mean(_SYNONYMS.get(word, word), known)
+                self._add_mistake(key, f"{what} has no key {word!r}{hint}")
         return {word: value for word, value in found.items() if value.value is not None}
 
     def name(self, node: Node | None) -> str | None:
@@ -124,103 +151,134 @@ class _Reader:
             return None
         if isinstance(node.value, str) and node.value.strip():
             return node.value.strip()
-        self._wrong(node, f"expected a name, found {_kind_of(node)}")
+        self._add_mistake(node, f"expected a name, found {_describe(node)}")
         return None
 
+    def initial_state(self, node: Node | None) -> str | None:
+        if node is not None:
+            self._places["the initial state"] = node.place
+        return self.name(node)
+
     def states(self, node: Node, parent: str | None) -> list[State]:
-        if not isinstance(node.value, list | tuple):
-            self._wrong(node, "states is a mapping of names to settings, or a list of names")
-            return []
+        """The states under a `states` key, each followed by those nested in it."""
         states = []
-        for entry in node.value:
-            if isinstance(entry, Node) and isinstance(entry.value, tuple):  # `- paying: {timeout: 30}`
-                states += self.states(entry, parent)
-            else:
-                key, settings = entry if isinstance(entry, tuple) else (entry, Node(None, entry.place))
+        if isinstance(node.value, tuple):
+            for key, settings in node.value:
                 states += self._state(key, settings, parent)
+        elif isinstance(node.value, list):
+            for item in node.value:
+                if isinstance(item.value, tuple):  # `- paying: {timeout: 30}`
+                    states += self.states(item, parent)
+                else:  # `- paying`
+                    states += self._state(item, Node(None, item.place), parent)
+        else:
+            self._add_mistake(node, "states is a mapping of names to settings, or a list of names")
         return states
 
     def rows(self, node: Node) -> list[Row]:
+        """The rows under `transitions`. An item that lists sources or events gives a row for each pair."""
         if not isinstance(node.value, list):
-            self._wrong(node, "transitions is a list of rows, each with `from`, `event` and `to`")
+            self._add_mistake(node, "transitions is a list of rows, each with `from`, `event` and `to`")
             return []
         rows: list[Row] = []
         for item in node.value:
-            noted, given = len(self.mistakes), self.fields(item, _ROW_KEYS, "a row")
-            if missing := [key for key in ("from", "event") if key not in given]:
-                if len(self.mistakes) == noted:
-                    self._wrong(item, f"a row needs `{'` and `'.join(missing)}`")
+            mistakes_before = len(self.mistakes)
+            fields = self.fields(item, _ROW_KEYS, "a row")
+            missing = [key for key in ("from", "event") if key not in fields]
+            if missing:
+                if len(self.mistakes) == mistakes_before:  # Or else a misspelt key would count twice.
+                    self._add_mistake(item, f"a row needs `{'` and `'.join(missing)}`")
                 continue
-            sources, events, target = self._names(given["from"]), self._names(given["event"]), given.get("to")
+            sources = self._names(fields["from"])
+            events = self._names(fields["event"])
             if len(rows) + len(sources) * len(events) > MAX_ROWS:
                 raise BuildError(f"{item.place}: a machine file has at most {MAX_ROWS:,} rows")
-            rest = (self.name(target), *(self._function(given.get(role)) for role in _ROW_CALLBACKS))
-            for row in (Row(source, event, *rest) for source in sources for event in events):  # type: ignore[arg-type]
-                self.places[f"row {row}"] = item.place
+            target = self.name(fields.get("to"))
+            callbacks = {role: self._function(fields.get(role)) for role in _ROW_CALLBACKS}
+            for source, event in itertools.product(sources, events):
+                row = Row(source, event, target, **callbacks)
+                self._places[f"row {row}"] = item.place
                 rows.append(row)
         return rows
 
     def _state(self, key: Node, settings: Node, parent: str | None) -> list[State]:
-        name, given = self.name(key) or "", self.fields(settings, _STATE_KEYS, "a state")
-        self.places[f"state '{name}'"] = key.place
-        if parent and "parent" in given:
-            self._wrong(given["parent"], f"state '{name}' is nested in '{parent}', so it takes no `parent`")
+        name = self.name(key) or ""
+        fields = self.fields(settings, _STATE_KEYS, "a state")
+        self._places[f"state '{name}'"] = key.place
+        if parent and "parent" in fields:
+            mistake = f"state '{name}' is nested in '{parent}', so it takes no `parent`"
+            self._add_mistake(fields["parent"], mistake)
         state = State(
             name,
-            parent=parent or self.name(given.get("parent")),
-            initial=self.name(given.get("initial")),
-            final=self._flag(given.get("final")),
-            timeout=self._seconds(given.get("timeout")),
-            idempotent=self._flag(given.get("idempotent")),
-            **{role: self._function(given.get(role)) for role in _STATE_CALLBACKS},
+            parent=parent or self.name(fields.get("parent")),
+            initial=self.name(fields.get("initial")),
+            final=self._flag(fields.get("final")),
+            timeout=self._seconds(fields.get("timeout")),
+            idempotent=self._flag(fields.get("idempotent")),
+            **{role: self._function(fields.get(role)) for role in _STATE_CALLBACKS},
         )
-        return [state, *(self.states(given["states"], name) if "states" in given else ())]
+        if "states" in fields:
+            return [state, *self.states(fields["states"], name)]
+        return [state]
 
     def _names(self, node: Node) -> list[str]:
-        several = node.value if isinstance(node.value, list) and node.value else [node]
-        return [name for each in several if (name := self.name(each))]
+        """One name, or a list of them."""
+        items = node.value if isinstance(node.value, list) and node.value else [node]
+        names = [self.name(item) for item in items]
+        return [name for name in names if name is not None]
 
     def _flag(self, node: Node | None) -> bool:
-        word = "false" if node is None else str(node.value).strip().lower()
-        if node and word not in _FLAGS:
-            near = did_you_mean(word, _FLAGS) if isinstance(node.value, str) else ""
-            self._wrong(node, f"expected true or false, found {_kind_of(node)}{near}")
-        return _FLAGS.get(word, False)
+        if node is None:
+            return False
+        hint = ""
+        if isinstance(node.value, str):
+            word = node.value.strip().lower()
+            if word in _FLAG_WORDS:
+                return _FLAG_WORDS[word]
+            hint = did_you_mean(word, _FLAG_WORDS)
+        self._add_mistake(node, f"expected true or false, found {_describe(node)}{hint}")
+        return False
 
     def _seconds(self, node: Node | None) -> float | None:
         if node is None:
             return None
-        written: str | float = node.value if isinstance(node.value, str) else _kind_of(node)
+        written: str | float = node.value if isinstance(node.value, str) else _describe(node)
         with contextlib.suppress(ValueError):
-            written = float(written)
+            written = float(written)  # Every scalar is text here, even a number such as 2.5E+00.
         try:
             return read_duration(written)
         except ValueError as error:
-            self._wrong(node, str(error))
+            self._add_mistake(node, str(error))
             return None
 
     def _function(self, node: Node | None) -> Callable[..., Any] | None:
-        if node is None or (name := self.name(node)) is None:
+        name = self.name(node)
+        if node is None or name is None:
             return None
         if self._functions is None:
-            return self._unbound.setdefault(name, _unbound(name, node.place))
+            # One placeholder for each name, so that `Machine` can tell when two rows have the same guard.
+            return self._placeholders.setdefault(name, _placeholder(name, node.place))
         if name not in self._functions:
-            self._wrong(node, f"no callback is named {name!r}{did_you_mean(name, self._functions)}")
+            self._add_mistake(node, f"no callback is named {name!r}{did_you_mean(name, self._functions)}")
         return self._functions.get(name)
 
-    def _wrong(self, node: Node, mistake: str) -> None:
+    def _add_mistake(self, node: Node, mistake: str) -> None:
         self.mistakes.append(f"{node.place}: {mistake}")
 
 
-def _kind_of(node: Node) -> str:
+def _describe(node: Node) -> str:
     if isinstance(node.value, str):
         return repr(node.value[:40])
-    return "nothing" if not node.value else "a list" if isinstance(node.value, list) else "a mapping"
+    if not node.value:
+        return "nothing"
+    return "a list" if isinstance(node.value, list) else "a mapping"
 
 
-def _unbound(name: str, place: str) -> Callable[..., Any]:
-    def stand_in(_: object) -> Any:
+def _placeholder(name: str, place: str) -> Callable[..., Any]:
+    """A callback that has the right name for a diagram, and raises if it is called."""
+
+    def unbound(_: object) -> Any:
         raise BuildError(f"{place}: {name!r} is not bound to a function; load the file with its callbacks")
 
-    stand_in.__name__ = name
-    return stand_in
+    unbound.__name__ = name
+    return unbound

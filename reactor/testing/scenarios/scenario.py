@@ -3,6 +3,7 @@
 The classes here are also the file format: each field is a key. Any of them may be given as a dict.
 """
 
+import enum
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -15,13 +16,23 @@ from reactor.agent.requests import WhenBusy
 from reactor.agent.saved import Source
 from reactor.testing.scenarios.moments import write_duration
 
-Duration = Annotated[float, "duration"]
-Moment = Annotated[float | str, "moment"]
+
+class Notation(enum.Enum):
+    """Marks a field that may be written in more ways than its type says. `files.py` converts it."""
+
+    DURATION = enum.auto()
+    MOMENT = enum.auto()
+    LIMITS = enum.auto()
+
+
+Duration = Annotated[float, Notation.DURATION]
+Moment = Annotated[float | str, Notation.MOMENT]
 FaultKind = Literal[
     "interrupt", "interrupt_turn", "message", "news", "compact", "event", "crash",
     "slow", "hang", "fail", "ignore_cancel", "swap",
 ]  # fmt: skip
 HookPoint = Literal["before", "after", "before_model", "after_model", "before_tool", "after_tool"]
+# The faults that change a running piece of work. The others come from outside the run.
 ON_WORK = ("slow", "hang", "fail", "ignore_cancel")
 
 
@@ -74,14 +85,14 @@ class Call(Behaviour, frozen=True):
 
 
 class ModelLine(Struct, frozen=True):
-    """One try at a model step.
+    """One attempt at a model step.
 
     Attributes:
         text: What the model says. It is streamed in two halves.
         calls: The tools that it calls.
         takes: How long the step takes.
         fails: After the text, the stream breaks with this error.
-        retryable: Whether that error is passing.
+        retryable: Whether that error is transient.
         hangs: After the text, the stream goes silent.
         usage: The tokens that it costs.
         denied: A hook denies the reply, for this reason.
@@ -106,7 +117,7 @@ class UserLine(Struct, frozen=True):
         text: What the user says.
         at: When. By default, once the agent is idle.
         when_busy: As for `Session.send`.
-        source: Makes it news from this source, which wakes the agent.
+        source: Makes it a notification from this source, which wakes the agent.
         denied: A hook denies the message, for this reason.
     """
 
@@ -118,7 +129,13 @@ class UserLine(Struct, frozen=True):
 
 
 class EventLine(Struct, frozen=True):
-    """An event for a plain machine, sent `at` a time or, by default, once the state has a row for it."""
+    """An event to send to a plain machine.
+
+    Attributes:
+        event: The event's name.
+        data: Its data.
+        at: When. By default, once the current state has a row for it.
+    """
 
     event: str
     data: Any = None
@@ -129,11 +146,11 @@ class Fault(Struct, frozen=True):
     """Something that goes wrong, or comes from outside.
 
     Attributes:
-        do: What happens.
+        do: What happens. `news` sends a notification.
         at: When: a time, or a point such as `during tool 2`.
-        text: The message, news, reason or error, or an event's name.
+        text: The message, notification, reason or error, or an event's name.
         takes: How much slower the work is, or how long a crash lasts.
-        when_busy: For a message, as for `Session.send`. News with `steer` wakes an idle agent.
+        when_busy: For a message, as for `Session.send`. A notification with `steer` wakes an idle agent.
         delivered: For an interrupt, as for `Session.interrupt`.
         data: An event's data.
     """
@@ -147,14 +164,28 @@ class Fault(Struct, frozen=True):
     data: Any = None
 
     def __str__(self) -> str:
-        what = {"message": f"message ({self.when_busy})", "event": f"event {self.text}"}.get(self.do, self.do)
-        when = self.at if isinstance(self.at, str) else f"at {write_duration(self.at)}"
-        takes = self.takes if isinstance(self.takes, str) else write_duration(self.takes)
-        return f"{what} ({takes}) {when}" if self.takes else f"{what} {when}"
+        what: str = self.do
+        if self.do == "message":
+            what = f"message ({self.when_busy})"
+        elif self.do == "event":
+            what = f"event {self.text}"
+        if self.takes:
+            # Until the scenario has been validated, a duration may still be the text that was given.
+            takes = self.takes if isinstance(self.takes, str) else write_duration(self.takes)
+            what += f" ({takes})"
+        if isinstance(self.at, str):
+            return f"{what} {self.at}"
+        return f"{what} at {write_duration(self.at)}"
 
 
 class SlowHook(Struct, frozen=True):
-    """A hook that only takes time. `event` narrows a `before` or `after` hook."""
+    """A hook that only takes time.
+
+    Attributes:
+        point: Where it is attached.
+        takes: How long each call of it takes.
+        event: Limits a `before` or `after` hook to this event.
+    """
 
     point: HookPoint
     takes: Duration = 1.0
@@ -195,7 +226,7 @@ class Scenario(Struct, frozen=True):
         limits: Fields of `Limits` to change.
         responds: Gives the agent a `respond` that takes this long.
         context: A plain machine's initial context.
-        until: When to stop a plain machine that would run for ever.
+        until: When to stop a plain machine that would run forever.
         expect: What must be true at the end.
     """
 
@@ -205,18 +236,26 @@ class Scenario(Struct, frozen=True):
     states: Mapping[str, Behaviour] = {}
     children: "Mapping[str, Scenario]" = {}
     hooks: Sequence[SlowHook] = ()
-    limits: Annotated[Mapping[str, Any], "limits"] = {}
+    limits: Annotated[Mapping[str, Any], Notation.LIMITS] = {}
     responds: Duration | None = None
     context: Any = None
     until: Duration | None = None
     expect: Expect = Expect()
 
     def replace(self, **changes: Any) -> "Scenario":
-        """A scenario like this one, with some fields changed."""
+        """A scenario like this one, with some fields changed.
+
+        Args:
+            **changes: The new values, by the name of the field.
+        """
         return structs.replace(self, **changes)
 
     def with_faults(self, *faults: Fault) -> "Scenario":
-        """This scenario with more faults."""
+        """A scenario like this one, with more faults.
+
+        Args:
+            *faults: The faults to add, after those that it has.
+        """
         return structs.replace(self, faults=(*self.faults, *faults))
 
     def to_yaml(self) -> str:
@@ -229,6 +268,9 @@ class Scenario(Struct, frozen=True):
     def load(path: str | os.PathLike[str]) -> "Scenario":
         """Read a scenario file. It never runs code.
 
+        Args:
+            path: A YAML or JSON file.
+
         Raises:
             BuildError: Naming the line of each mistake.
         """
@@ -239,14 +281,22 @@ class Scenario(Struct, frozen=True):
 
     @staticmethod
     def from_messages(messages: Iterable[Message]) -> "Scenario":
-        """A conversation as a scenario, in which each model step and tool call takes a second."""
+        """A conversation as a scenario, in which each model step and tool call takes a second.
+
+        Args:
+            messages: The conversation, in order.
+        """
         from reactor.testing.scenarios.recorded import from_messages
 
         return from_messages(messages)
 
     @staticmethod
     def from_journal(journal: Source) -> "Scenario":
-        """A journal as a scenario, with its own timings, limits, interrupts and crashes."""
+        """A journal as a scenario, with its own timings, limits, interrupts and crashes.
+
+        Args:
+            journal: An agent's journal, given as for `Recording`.
+        """
         from reactor.testing.scenarios.recorded import from_journal
 
         return from_journal(journal)

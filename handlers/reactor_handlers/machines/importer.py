@@ -1,4 +1,4 @@
-"""Finds the machine or other object that a command line names."""
+"""Imports or loads the machine or other object that a command line names."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,7 @@ from reactor_handlers.machines.files import load_machine
 
 
 def find_machine(spec: str, callbacks: str | None = None) -> Machine[Any]:
-    """The machine in a machine file, or at `module:object`. An agent stands for its turn table.
+    """The machine in a machine file, or at `module:object`. For an agent, its turn table.
 
     Args:
         spec: A machine file, `module:object` or `file.py:object`.
@@ -29,19 +29,24 @@ def find_machine(spec: str, callbacks: str | None = None) -> Machine[Any]:
     found = find_object(spec)
     machine = found.machine if isinstance(found, Agent) else found
     if not isinstance(machine, Machine):
-        raise BuildError(not_a_machine(spec, found))
+        raise BuildError(_explain_not_a_machine(spec, found))
     return machine
 
 
 def find_object(spec: str) -> Any:
-    """Import `module:object` or `file.py:object`, as from the working folder. With no colon, the module.
+    """Import `module:object` or `file.py:object`. Modules in the working folder can be imported.
+
+    Args:
+        spec: What to import. The object's name may be dotted. With no colon, it is the module itself.
 
     Raises:
         BuildError: It is not there, or importing it failed.
     """
-    module, names = _split(spec)
+    module, names = _split_spec(spec)
     found: Any = _import(module)
-    for name in names.split(".") if names else ():
+    if not names:
+        return found
+    for name in names.split("."):
         if not hasattr(found, name):
             public = [each for each in dir(found) if not each.startswith("_")]
             raise BuildError(f"{spec}: there is no {name!r}{did_you_mean(name, public)}")
@@ -51,25 +56,27 @@ def find_object(spec: str) -> Any:
 
 def is_machine_file(spec: str) -> bool:
     """Whether this names a machine file, rather than code."""
-    module, names = _split(spec)
+    module, names = _split_spec(spec)
     if names or module.endswith(".py"):
         return False
-    return (
-        Path(spec).suffix.lower() in SUFFIXES
-        or os.path.isfile(spec)
-        or not spec.replace(".", "").isidentifier()
-    )
+    if Path(spec).suffix.lower() in SUFFIXES or os.path.isfile(spec):
+        return True
+    could_be_module = spec.replace(".", "").isidentifier()
+    return not could_be_module
 
 
 def refuse_to_overwrite(output: str | Path | None, *inputs: str | Path | None) -> None:
     """Raise `BuildError` if the output is a file that the command reads."""
-    for path in (_split(os.fspath(each))[0] for each in inputs if each):
-        if output and is_same_file(output, path):
+    if not output:
+        return
+    for spec in filter(None, inputs):
+        path, _ = _split_spec(os.fspath(spec))
+        if is_same_file(output, path):
             raise BuildError(f"{output}: writing there would overwrite the input")
 
 
-def not_a_machine(spec: str, found: object) -> str:
-    """Why an object will not do as a machine, and what might."""
+def _explain_not_a_machine(spec: str, found: object) -> str:
+    """The error message for an object that is not a machine, with a hint at what was meant."""
     if isinstance(found, ModuleType):
         names = [name for name, value in vars(found).items() if isinstance(value, Machine | Agent)]
         choices = " or ".join(f"{spec}:{name}" for name in names or ["NAME"])
@@ -78,10 +85,13 @@ def not_a_machine(spec: str, found: object) -> str:
     return f"{spec} is {type(found).__name__}, not a Machine or an Agent{hint}"
 
 
-def _split(spec: str) -> tuple[str, str]:
+def _split_spec(spec: str) -> tuple[str, str]:
+    """The module or file, and the dotted name after its colon, which may be empty."""
     module, colon, names = spec.rpartition(":")
     # A Windows path has a colon too, but no Python name follows it.
-    return (module, names) if colon and all(map(str.isidentifier, names.split("."))) else (spec, "")
+    if colon and all(name.isidentifier() for name in names.split(".")):
+        return module, names
+    return spec, ""
 
 
 def _import(name: str) -> ModuleType:
@@ -100,7 +110,8 @@ def _import(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # It goes by its own name, as its neighbours would import it, unless another module has that.
+    # Register it under its stem, so that the files beside it get the same module when they import it.
+    # If another module has that name already, use the whole path.
     for name in (path.stem, str(path)):
         if name not in sys.modules:
             break

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from reactor import BuildError, Machine, Row, did_you_mean
-from reactor_handlers.machines.dot import to_dot
-from reactor_handlers.machines.drawio import to_drawio
-from reactor_handlers.machines.svg import to_svg
+from reactor_handlers.machines.diagrams.dot import to_dot
+from reactor_handlers.machines.diagrams.drawio import to_drawio
+from reactor_handlers.machines.diagrams.svg import to_svg
 
 FORMATS: dict[str, Callable[[Machine[Any], Sequence[Row] | None], str]] = {
     "mermaid": Machine.to_mermaid,
@@ -28,6 +28,12 @@ def draw(
         machine: The table.
         format: Mermaid, Graphviz DOT, a draw.io file, or SVG.
         path: The rows that a run took, in order. They are marked, and so are the rows that it never took.
+
+    Returns:
+        The text of a file in that format.
+
+    Raises:
+        BuildError: The format is unknown, or the table is too large to lay out as draw.io or SVG.
     """
     if format not in FORMATS:
         raise BuildError(f"a diagram's format cannot be {format!r}{did_you_mean(format, FORMATS)}")
