@@ -215,10 +215,7 @@ class Scanner:
     def _parse(self, raw: bytes, number: int) -> Any:
         """One JSON value. Raises `ValueError` for bad syntax, and `LogError` for what must end the scan."""
         try:
-            if self._exact:
-                value = json.loads(raw)
-            else:
-                value = _parse_json(decode_utf8(raw))
+            value = json.loads(raw) if self._exact else _parse_json(raw)
         except RecursionError:
             raise self._too_deep(number) from None
         except UnicodeDecodeError:
@@ -330,13 +327,14 @@ def unprefixed(lines: list[bytes], prefix: int, margin: int) -> bytes:
     return lines[0][prefix:] + b"".join(line[margin:] or b"\n" for line in lines[1:])
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(raw: bytes) -> Any:
+    """msgspec parses nearly every value, straight from the bytes. `json` is slower, but accepts more."""
     try:
-        return _parse_strict_json(text)
+        return _parse_strict_json(raw)
     except ValueError:
-        # Real logs hold NaN, and escapes for half of a surrogate pair, which only the slower `json` accepts.
-        # Such a half cannot be printed or journalled, so a round trip replaces it with a question mark.
-        value = json.loads(text)
+        # Real logs hold NaN, stray bytes, and escapes for half of a surrogate pair. Such a half cannot be
+        # printed or journalled, so a round trip replaces it with a question mark.
+        value = json.loads(decode_utf8(raw))
         return json.loads(json.dumps(value, ensure_ascii=False).encode("utf-8", "replace"))
 
 
