@@ -1,7 +1,13 @@
-"""Virtual time for asyncio: whenever everything is asleep, the clock jumps to the next deadline."""
+"""Virtual time for asyncio: whenever every task is asleep, the clock jumps to the next timer.
+
+An idle event loop sleeps in its selector, for as long as there is until its next timer. `VirtualClock`
+patches the running loop so that `time()` is a number which the clock holds, and so that the selector moves
+that number forward instead of sleeping.
+"""
 
 import asyncio
 import math
+import selectors
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Self, TypeVar
@@ -9,34 +15,37 @@ from typing import Any, NoReturn, Self, TypeVar
 import anyio
 
 from reactor import wall_clock
-from reactor.testing.waiting import frames_of, own_wait
+from reactor.testing import asyncio_internals
+from reactor.testing.waiting import find_wait
 
 T = TypeVar("T")
 
-
-def _deadlock(loop: asyncio.AbstractEventLoop) -> NoReturn:
-    __tracebackhide__ = True
-    waits = (own_wait(frames_of(task.get_coro())) for task in asyncio.all_tasks(loop))
-    waiting = sorted(f"{who} waits{where}" for who, where in waits if who)
-    raise RuntimeError("; ".join(["Deadlock: everything waits, and no timeout is left", *waiting]))
+# With a finer resolution, float rounding stops the clock after a virtual year.
+_RESOLUTION = 1e-6
+_NO_LOOP = (
+    "VirtualClock needs asyncio's own event loop to be running: use it in an async test, "
+    "or call VirtualClock().run(main)"
+)
 
 
 class VirtualClock:
     """Makes an hour's timeout take milliseconds.
 
     Inside an async test, use `with VirtualClock() as clock:`; from sync code, `VirtualClock().run(main)`.
-    Real I/O does not hold the clock, so do not mix it with timeouts. On trio, use trio's `MockClock`.
+    The clock does not wait for real I/O, so do not mix that with timeouts. On trio, use trio's `MockClock`.
 
     Args:
-        patience: Real seconds that a worker thread may hold the clock still before it jumps anyway.
+        patience: Real seconds that the clock waits for a worker thread before it jumps anyway.
             After five times as long with no timer, worker thread or socket to wait for, a deadlock is raised.
         epoch: The time since 1970 at which the clock starts. By default, the real time.
     """
 
     def __init__(self, *, patience: float = 2.0, epoch: float | None = None) -> None:
-        self._patience, self._epoch = patience, epoch
-        self._start = self._now = 0.0
-        self._threads = 0
+        self._patience = patience
+        self._epoch = epoch
+        self._start = 0.0
+        self._now = 0.0
+        self._executor_calls = 0  # Those still running.
         self._undo: list[Callable[[], object]] = []
 
     @property
@@ -45,24 +54,37 @@ class VirtualClock:
         return round(self._now - self._start, 6)
 
     def run(self, main: Callable[..., Awaitable[T]], *args: Any) -> T:
-        """Run an async function on an event loop of its own, on this clock."""
+        """Run an async function on an event loop of its own, on this clock.
+
+        Args:
+            main: The function.
+            args: Its arguments.
+
+        Returns:
+            What it returns.
+
+        Raises:
+            RuntimeError: Every task waits, and nothing is left that could wake one.
+        """
 
         async def on_the_clock() -> T:
-            self._install(0.0)
+            self._install(start=0.0)
             return await main(*args)
 
         try:
             return asyncio.run(on_the_clock())
         finally:
+            # The patches stay for `asyncio.run`'s own clean-up, and are discarded with its loop.
             self._undo.clear()
 
     def __enter__(self) -> Self:
-        self._install(None)
+        self._install()
         return self
 
     def __exit__(self, *_: object) -> None:
         while self._undo:
-            self._undo.pop()()
+            undo = self._undo.pop()
+            undo()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -70,59 +92,86 @@ class VirtualClock:
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
 
-    def _install(self, start: float | None) -> None:
+    def _install(self, start: float | None = None) -> None:
+        """Patch the running loop. Its time goes on from `start`, or from where it is."""
         try:
-            loop: Any = asyncio.get_running_loop()
-            selector = loop._selector
-        except (RuntimeError, AttributeError):
-            raise RuntimeError(
-                "VirtualClock needs asyncio's own event loop to be running: use it in an async test, "
-                "or call VirtualClock().run(main)"
-            ) from None
-        select, call_at, in_executor = selector.select, loop.call_at, loop.run_in_executor
-        limiter = anyio.to_thread.current_default_thread_limiter()
-        # A whole number keeps sums of simple durations exact.
-        self._start = self._now = float(math.ceil(loop.time())) if start is None else start
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(_NO_LOOP) from None
+        selector = asyncio_internals.selector_of(loop)
+        if selector is None:
+            raise RuntimeError(_NO_LOOP)
 
-        def select_or_jump(timeout: float | None = None) -> Any:
-            is_alone = len(selector.get_map()) == 1 and not (self._threads or limiter.borrowed_tokens)
-            if timeout is None and is_alone:  # Only a thread of the user's own could still wake it.
-                return select(5 * self._patience) or _deadlock(loop)
-            if not timeout:
-                return select(timeout)
-            ready = select(self._patience if self._threads or limiter.borrowed_tokens else 0)
-            if not ready:
-                self._now = loop._scheduled[0].when()
-            return ready
-
-        def call_unless_never(when: float, callback: Any, *args: Any, context: Any = None) -> Any:
-            if when == math.inf:  # Or sleeping for ever would run the clock away.
-                return asyncio.TimerHandle(when, callback, args, loop, context)
-            return call_at(when, callback, *args, context=context)
-
-        def counted_in_executor(*args: Any) -> Any:
-            future = in_executor(*args)
-            self._threads += 1
-            future.add_done_callback(lambda _: setattr(self, "_threads", self._threads - 1))
-            return future
+        if start is None:
+            start = float(math.ceil(loop.time()))  # A whole number keeps sums of simple durations exact.
+        self._start = start
+        self._now = start
 
         epoch = round(time.time()) if self._epoch is None else self._epoch
-        earlier_offset = wall_clock.set_offset(loop, epoch - self._start)
+        earlier_offset = wall_clock.set_offset(loop, epoch - start)
         self._undo.append(lambda: wall_clock.set_offset(loop, earlier_offset))
-        self._patch(selector, select=select_or_jump)
-        self._patch(
-            loop, time=lambda: self._now, call_at=call_unless_never, run_in_executor=counted_in_executor,
-            _clock_resolution=1e-6,  # With a finer one, float rounding stops the clock after a virtual year.
-        )  # fmt: skip
+        self._patch_selector(loop, selector)
+        self._patch_loop(loop)
 
-    def _patch(self, target: Any, **attributes: Any) -> None:
-        own = vars(target)
-        before = {name: own[name] for name in attributes if name in own}
-        own.update(attributes)
+    def _patch_selector(self, loop: asyncio.AbstractEventLoop, selector: selectors.BaseSelector) -> None:
+        real_select = selector.select
+        limiter = anyio.to_thread.current_default_thread_limiter()
 
-        def undo() -> None:
-            for name in attributes:
-                del own[name]
-            own.update(before)
+        def select_or_jump(timeout: float | None = None) -> Any:
+            """`timeout` is 0 if callbacks are ready, and None if the loop has no timers."""
+            has_threads = self._executor_calls > 0 or limiter.borrowed_tokens > 0
+            has_sockets = len(selector.get_map()) != 1  # One is the loop's own wake-up pipe.
+            if timeout is None and not has_threads and not has_sockets:
+                # Only a thread that the user started by hand could still wake the loop.
+                events = real_select(5 * self._patience)
+                if not events:
+                    _raise_deadlock(loop)
+                return events
+            if not timeout:
+                return real_select(timeout)
+            events = real_select(self._patience if has_threads else 0)
+            if not events:
+                self._now = asyncio_internals.next_timer_time(loop)
+            return events
 
-        self._undo.append(undo)
+        self._patch(selector, "select", select_or_jump)
+
+    def _patch_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        real_call_at = loop.call_at
+        real_run_in_executor = loop.run_in_executor
+
+        def call_at(when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:
+            if when == math.inf:
+                # Never scheduled, or a task that sleeps forever would make the clock jump to infinity.
+                return asyncio.TimerHandle(when, callback, args, loop, context)
+            return real_call_at(when, callback, *args, context=context)
+
+        def run_in_executor(*args: Any) -> Any:
+            future = real_run_in_executor(*args)
+            self._executor_calls += 1
+            future.add_done_callback(executor_call_ended)
+            return future
+
+        def executor_call_ended(_: object) -> None:
+            self._executor_calls -= 1
+
+        self._patch(loop, "time", lambda: self._now)
+        self._patch(loop, "call_at", call_at)
+        self._patch(loop, "run_in_executor", run_in_executor)
+        self._patch(loop, asyncio_internals.CLOCK_RESOLUTION_ATTRIBUTE, _RESOLUTION)
+
+    def _patch(self, target: object, name: str, value: object) -> None:
+        """Set an attribute on one instance, until the clock's block ends."""
+        if name in vars(target):
+            earlier = vars(target)[name]
+            self._undo.append(lambda: setattr(target, name, earlier))
+        else:
+            self._undo.append(lambda: delattr(target, name))
+        setattr(target, name, value)
+
+
+def _raise_deadlock(loop: asyncio.AbstractEventLoop) -> NoReturn:
+    __tracebackhide__ = True
+    waits = [find_wait(task.get_coro()) for task in asyncio.all_tasks(loop)]
+    described = sorted(f"{wait.function} waits {wait.description}" for wait in waits if wait)
+    raise RuntimeError("; ".join(["Deadlock: everything waits, and no timeout is left", *described]))

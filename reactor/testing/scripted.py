@@ -1,20 +1,23 @@
 """A model that does what a test tells it to."""
 
 import copy
-import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import anyio
 
 from reactor import ModelError, ModelRequest, Reply, ToolCall
+from reactor.calling import maybe_await
 
 Line = str | Reply | ToolCall | list[ToolCall] | BaseException | Callable[[ModelRequest], Any]
 
+# A word with the space around it, so that the pieces join up to the whole text.
+_WORD = re.compile(r"\s*\S+\s*|\s+")
+
 
 class ScriptedModel:
-    """Answers each request with the next line of its script, and keeps the requests in `.requests`.
+    """Answers each request with the next line of its script.
 
     A line is text (streamed a word at a time), a `Reply`, a `ToolCall` or a list of them, an exception to
     raise, or a function of the request that returns one of those. The script may be given as one list,
@@ -25,45 +28,74 @@ class ScriptedModel:
         delay: Seconds before each answer begins.
         word_delay: Seconds after each streamed word.
         repeat: Start again at the end of the script, rather than fail.
+
+    Attributes:
+        requests: Every request that it has been sent, in order.
     """
 
     def __init__(
         self, *script: Line | list[Line], delay: float = 0, word_delay: float = 0, repeat: bool = False
     ) -> None:
-        only = script[0] if len(script) == 1 else None
-        whole = isinstance(only, list) and not (only and all(isinstance(line, ToolCall) for line in only))
-        self._script: list[Any] = list(script[0] if whole else script)  # type: ignore[arg-type]
-        self._delay, self._word_delay, self._repeat = delay, word_delay, repeat
+        self._script = _lines_of(script)
+        self._delay = delay
+        self._word_delay = word_delay
+        self._repeat = repeat
         self.requests: list[ModelRequest] = []
 
-    def _afresh(self) -> "ScriptedModel":
-        """A copy at the start of its script."""
-        fresh = copy.copy(self)
-        fresh.requests = []
-        return fresh
-
-    @property
-    def _is_spent(self) -> bool:
-        return len(self.requests) >= len(self._script) and not (self._repeat and self._script)
-
     async def __call__(self, request: ModelRequest) -> Reply:
-        index, spent = len(self.requests), self._is_spent
+        index = len(self.requests)
+        can_answer = has_lines_left(self)
         self.requests.append(request)
-        if spent:
+        if not can_answer:
             raise ModelError(f"the script has {len(self._script)} lines, and this is request {index + 1}")
+
         line = self._script[index % len(self._script)]
         if self._delay:
             await anyio.sleep(self._delay)
         if callable(line):
-            line = line(request)
-            line = await line if inspect.isawaitable(line) else line
+            line = await maybe_await(line(request))
+
         if isinstance(line, BaseException):
             raise line
-        if isinstance(line, ToolCall | list):
-            return Reply(tool_calls=tuple(line) if isinstance(line, list) else (line,))
+        if isinstance(line, ToolCall):
+            return Reply(tool_calls=(line,))
+        if isinstance(line, list):
+            return Reply(tool_calls=tuple(line))
         reply: Reply = Reply(line) if isinstance(line, str) else line
-        for word in re.findall(r"\s*\S+\s*|\s+", reply.text) if isinstance(reply, Reply) else ():
+        # Anything else is returned as it is, so that a test can script a model that misbehaves.
+        if isinstance(reply, Reply):
+            await self._stream(reply.text, request)
+        return reply
+
+    async def _stream(self, text: str, request: ModelRequest) -> None:
+        for word in _WORD.findall(text):
             request.stream(word)
             if self._word_delay:
                 await anyio.sleep(self._word_delay)
-        return reply
+
+
+# The simulator needs these two. They are functions so that they are no part of the class's public API.
+
+
+def has_lines_left(model: ScriptedModel) -> bool:
+    """Whether the model can answer another request."""
+    if model._repeat and model._script:
+        return True
+    return len(model.requests) < len(model._script)
+
+
+def rewound_copy(model: ScriptedModel) -> ScriptedModel:
+    """A copy of the model, at the start of its script."""
+    rewound = copy.copy(model)
+    rewound.requests = []
+    return rewound
+
+
+def _lines_of(arguments: Sequence[Any]) -> list[Any]:
+    """The script, whether it was given as separate arguments or as one list."""
+    if len(arguments) != 1 or not isinstance(arguments[0], list):
+        return list(arguments)
+    only = arguments[0]
+    if only and all(isinstance(line, ToolCall) for line in only):
+        return [only]
+    return list(only)

@@ -1,4 +1,7 @@
-"""The pytest plugin. pytest loads it for every suite, so it imports nothing more until a test asks."""
+"""The pytest plugin: virtual time, the `hold` fixture, timelines of failed tests, and row coverage.
+
+pytest loads it for every suite, so it does not import Reactor until a test asks for one of those.
+"""
 
 import inspect
 import sys
@@ -29,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "virtual_time: run this async test on Reactor's virtual clock")
-    config.pluginmanager.register(loops.fixtures(sys.modules.get("pytest_asyncio")), "reactor-loops")
+    config.pluginmanager.register(loops.make_plugin(sys.modules.get("pytest_asyncio")), "reactor-loops")
     if config.getoption("reactor_rows"):
         from reactor_handlers.pytest_plugin.rows import RowCoverage
 
@@ -38,14 +41,16 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Give the virtual clock to a test that asks for it, by the marker or by the fixture."""
     names: list[str] = getattr(item, "fixturenames", [])
     if "virtual_time" in names or item.get_closest_marker("virtual_time"):
-        # The clock comes before the test's other fixtures and goes after them, so that they run on it too.
+        # It is set up first and so torn down last, which puts the test's other fixtures on it too.
         names[:] = ["_reactor_clock", *(name for name in names if name != "_reactor_clock")]
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Any:
+    """Add the timelines of a failed test's latest runs to its report."""
     report: pytest.TestReport = yield
     if report.failed and _WATCH in item.stash:
         from reactor import ReactorError
@@ -63,19 +68,23 @@ def pytest_runtest_makereport(item: pytest.Item) -> Any:
 
 @pytest.fixture
 def _reactor_watch(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Record the test's latest runs, in case it fails."""
     from reactor.testing import Watch
 
-    with Watch(keep=_RUNS_SHOWN) as request.node.stash[_WATCH]:
+    with Watch(keep=_RUNS_SHOWN) as watch:
+        request.node.stash[_WATCH] = watch
         yield
 
 
 @pytest.fixture
 def _reactor_clock(request: pytest.FixtureRequest, _reactor_watch: None) -> "VirtualClock":
+    """The test's clock. For an async test, it is installed on the test's event loop."""
     from reactor.testing import VirtualClock
 
-    request.node.stash[loops.CLOCK] = clock = VirtualClock()
+    clock = VirtualClock()
+    request.node.stash[loops.CLOCK] = clock
     if inspect.iscoroutinefunction(request.function):
-        loops.holder_for(request)
+        loops.holder_for(request)  # Setting up that fixture installs the clock.
     return clock
 
 

@@ -9,10 +9,15 @@ from reactor_handlers.cli.terminal import one_line
 
 
 class RowCoverage:
-    """What each test took travels on its report, so the sum is whole under pytest-xdist too."""
+    """A pytest plugin that adds up the rows which each test took, and lists the rest after the last test.
+
+    A test's rows are attached to its report, because under pytest-xdist only reports reach the process that
+    prints the summary.
+    """
 
     def __init__(self) -> None:
         self._watch = Watch()
+        # The indexes of the rows taken, by the table's name and the text of its rows.
         self._tables: dict[tuple[str, tuple[str, ...]], set[int]] = {}
 
     def pytest_sessionstart(self) -> None:

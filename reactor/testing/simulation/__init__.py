@@ -1,1 +1,1 @@
-"""Runs scenarios on the real loop: once, at every point, or at random."""
+"""Runs scenarios on the real loop, with faults injected. Start with `simulator.py`."""

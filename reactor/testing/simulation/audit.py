@@ -1,4 +1,9 @@
-"""Holds what really happened in a run against the promises: the part that no journal can show."""
+"""Checks what really happened in a run against the promises.
+
+`promises.py` checks a journal by itself. But a journal cannot show that a tool began twice, or that its
+result was dropped. For that, the functions here compare the journal with the run's activities. The first
+group is called as the run goes on, and `violations_in` once it is over.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,94 +20,115 @@ from reactor.errors import JournalError
 from reactor.journal.replay import Reader, Replay
 from reactor.machine.types import Transition
 from reactor.testing.promises import broken_promises, replayable
-from reactor.testing.simulation.stage import Activity, Stage
-from reactor.testing.simulation.store import Store
+from reactor.testing.simulation.injector import Activity, FaultInjector, Violation
+from reactor.testing.simulation.journal import RecordSummary, SimulatedJournal
 
-Breach = tuple[str, str]
 WRITE_FIRST = "Write first"
+# The names of the tasks that a run starts begin with this.
+REACTOR_TASK_PREFIX = "reactor "
 
 
-def job_begins(stage: Stage, activity: Activity, may_repeat: bool) -> None:
-    store, token = activity.store, activity.token
-    if store is None:
+# During the run
+
+
+def job_begins(injector: FaultInjector, activity: Activity, may_repeat: bool) -> None:
+    """A job must be journalled before it begins, and must begin only once unless it may repeat."""
+    journal = activity.journal
+    if journal is None:
         return
-    if token not in store.started:
-        stage.breaches.append((WRITE_FIRST, f"{activity} began before a record named {token!r} as started"))
+    token = activity.token
+    if token not in journal.tokens_recorded:
+        _report(injector, WRITE_FIRST, f"{activity} began before a record named {token!r} as started")
     if not may_repeat:
-        if token in store.begun:
-            stage.breaches.append(("Once", f"{activity} ({token!r}) began a second time"))
-        store.begun.add(token)
+        if token in journal.tokens_begun:
+            _report(injector, "Once", f"{activity} ({token!r}) began a second time")
+        journal.tokens_begun.add(token)
 
 
-def job_returns(stage: Stage, activity: Activity) -> None:
-    loop, store = activity.loop, activity.store
-    if loop and store and not activity.cancelled and activity.token not in loop.snapshot.plan.jobs:
-        stage.breaches.append(
-            ("Fresh", f"{activity} was never cancelled, though the table had ended its job")
-        )
+def job_returns(injector: FaultInjector, activity: Activity) -> None:
+    """A job that the table no longer wants must have been cancelled."""
+    if activity.loop is None or activity.journal is None or activity.cancelled:
+        return
+    if activity.token not in activity.loop.snapshot.plan.jobs:
+        _report(injector, "Fresh", f"{activity} was never cancelled, though the table had ended its job")
 
 
-def callback_begins(stage: Stage, activity: Activity, t: Transition[Any]) -> None:
-    if store := activity.store:
-        last = store.written[-1]
-        if (last.event, last.target) != (t.event, t.target):
-            stage.breaches.append((WRITE_FIRST, f"{activity} ran before {str(t.event)!r} was written"))
+def callback_begins(injector: FaultInjector, activity: Activity, t: Transition[Any]) -> None:
+    """A transition must be journalled before its callbacks run."""
+    if activity.journal is None:
+        return
+    last = activity.journal.written[-1]
+    if (last.event, last.target) != (t.event, t.target):
+        _report(injector, WRITE_FIRST, f"{activity} ran before {str(t.event)!r} was written")
 
 
-def request_arrives(stage: Stage, activity: Activity, request: ModelRequest) -> None:
-    """Check what the model is really sent, after the user's hooks and compaction."""
+def request_arrives(injector: FaultInjector, activity: Activity, request: ModelRequest) -> None:
+    """In what the model is really sent, after hooks and compaction, each call's result must follow it."""
     unanswered: list[str] = []
     for message in request.messages:
         if message.role == "tool":
-            if not unanswered or unanswered.pop(0) != message.call_id:
-                how = f"{activity} is sent the result of call {message.call_id!r} out of place"
-                return stage.breaches.append(("Paired", how))
+            if not unanswered or unanswered[0] != message.call_id:
+                text = f"{activity} is sent the result of call {message.call_id!r} out of place"
+                _report(injector, "Paired", text)
+                return
+            del unanswered[0]
         elif unanswered:
             break
         elif message.tool_calls:
             unanswered = [call.id for call in message.tool_calls]
     if unanswered:
-        stage.breaches.append(("Paired", f"{activity} is sent call {unanswered[0]!r} without its result"))
+        _report(injector, "Paired", f"{activity} is sent call {unanswered[0]!r} without its result")
 
 
-def block_ends(stage: Stage) -> None:
-    for task in stage.life.tasks:
-        if not task.done() and (name := task.get_name()).startswith("reactor "):
-            stage.breaches.append(("Task left", f"{name!r} was still running when the block ended"))
+def block_ends(injector: FaultInjector) -> None:
+    """No task of a run may outlive its `async with` block."""
+    for task in injector.process.tasks:
+        if not task.done() and task.get_name().startswith(REACTOR_TASK_PREFIX):
+            _report(injector, "Task left", f"{task.get_name()!r} was still running when the block ended")
 
 
-def breaches_in(stage: Stage, store: Store) -> Iterator[Breach]:
-    """What is wrong with one journal, once the run is over."""
-    loop = store.loop
-    live = loop.snapshot if loop and loop.snapshot.seq == len(store.written) - 1 else None
-    whose = f"in the child {store.name}, " if store.key else ""
+def _report(injector: FaultInjector, kind: str, message: str) -> None:
+    injector.violations.append(Violation(kind, message))
+
+
+# After the run
+
+
+def violations_in(injector: FaultInjector, journal: SimulatedJournal) -> Iterator[Violation]:
+    """What is wrong with one journal, by itself or beside the activities that worked for it."""
+    whose = f"in the child {journal.name}, " if journal.key else ""
     try:
-        recording = Recording(store.memory)
-        if recording.first:
-            for broken in broken_promises(recording, live):
-                yield broken.promise, f"{whose}at record {broken.seq}, {broken.how}"
-        elif loop and live:
-            given = stage.scenario.context  # As on a resume, it gives the type where none is declared.
-            kind = None if given is None else type(given)
-            rebuilt = Replay(Reader(store.memory.records, str(store)), loop.machine, kind).last()
-            if how := replayable(_as_replayed(live), _as_replayed(rebuilt)):
-                yield "Replayable", whose + how
-    except JournalError as error:
-        yield "Replayable", str(error)
-    if loop and isinstance(conversation := loop.snapshot.context, Conversation):
-        statuses = {message.call_id: message.status for message in conversation.messages}
-        for activity in stage.activities:
-            if activity.store is store and activity.kind in ("tool", "model"):
-                is_tool = activity.kind == "tool"
-                breach = (
-                    _tool_breach(activity, store, statuses) if is_tool else _stream_breach(activity, store)
-                )
-                if breach:
-                    yield breach[0], whose + breach[1]
+        for kind, message in _journal_violations(injector, journal):
+            yield Violation(kind, whose + message)
+    except JournalError as error:  # It names the journal itself.
+        yield Violation("Replayable", str(error))
+    for kind, message in _activity_violations(injector, journal):
+        yield Violation(kind, whose + message)
 
 
-def _as_replayed(snapshot: Snapshot[Any]) -> Snapshot[Any]:
-    """A plain machine's snapshot, comparable even if its context has no `==` or no declared type."""
+def _journal_violations(injector: FaultInjector, journal: SimulatedJournal) -> Iterator[Violation]:
+    # The live snapshot can be compared with a replay only if it has seen the last record.
+    loop = journal.loop
+    live = None
+    if loop and loop.snapshot.seq == len(journal.written) - 1:
+        live = loop.snapshot
+
+    recording = Recording(journal.memory)
+    if recording.first:  # An agent's journal, which replays without any of the user's code.
+        for broken in broken_promises(recording, live):
+            yield Violation(broken.promise, f"at record {broken.seq}, {broken.how}")
+    elif loop and live:
+        # As on a resume, the initial context gives the type if the machine declares none.
+        initial = injector.scenario.context
+        context_type = None if initial is None else type(initial)
+        replayed = Replay(Reader(journal.memory.records, str(journal)), loop.machine, context_type).last()
+        difference = replayable(_comparable(live), _comparable(replayed))
+        if difference:
+            yield Violation("Replayable", difference)
+
+
+def _comparable(snapshot: Snapshot[Any]) -> Snapshot[Any]:
+    """A plain machine's snapshot as plain data, since its context may have no `==` or no declared type."""
     plan = snapshot.plan
     jobs = {token: structs.replace(job, subject=None) for token, job in plan.jobs.items()}
     try:
@@ -112,36 +138,65 @@ def _as_replayed(snapshot: Snapshot[Any]) -> Snapshot[Any]:
     return structs.replace(snapshot, context=context, plan=structs.replace(plan, jobs=jobs))
 
 
-def _tool_breach(activity: Activity, store: Store, statuses: Mapping[Any, str | None]) -> Breach | None:
+def _activity_violations(injector: FaultInjector, journal: SimulatedJournal) -> Iterator[Violation]:
+    if journal.loop is None:
+        return
+    conversation = journal.loop.snapshot.context
+    if not isinstance(conversation, Conversation):
+        return
+    statuses = {message.call_id: message.status for message in conversation.messages}
+    for activity in injector.activities:
+        if activity.journal is not journal:
+            continue
+        if activity.kind == "tool":
+            yield from _tool_violations(activity, journal, statuses)
+        elif activity.kind == "model":
+            yield from _stream_violations(activity, journal)
+
+
+def _tool_violations(
+    activity: Activity, journal: SimulatedJournal, statuses: Mapping[Any, str | None]
+) -> Iterator[Violation]:
+    """What the model is told about a call must agree with what the tool did."""
     call_id = tokens.key_of(activity.token)
     status = statuses.get(call_id)
     if status == "cancelled":
-        return "Once", f"{activity} began, but the model is told that call {call_id!r} never did"
-    if activity.returned and activity.opening == store.openings:
-        if status == "unknown" and not activity.cancelled:
-            return "Kept", f"{activity} had finished, but the result of call {call_id!r} is lost"
-        if status == "ok" and activity.cancelled:
-            return "Fresh", f"{activity} had been cancelled, but the result of call {call_id!r} was taken"
-    return None
+        yield Violation("Once", f"{activity} began, but the model is told that call {call_id!r} never did")
+    # If the journal has been reopened since, a crash or a failed write may fairly have lost the result.
+    if not activity.returned or activity.opens_at_start != journal.opens:
+        return
+    if status == "unknown" and not activity.cancelled:
+        yield Violation("Kept", f"{activity} had finished, but the result of call {call_id!r} is lost")
+    if status == "ok" and activity.cancelled:
+        yield Violation(
+            "Fresh", f"{activity} had been cancelled, but the result of call {call_id!r} was taken"
+        )
 
 
-def _stream_breach(activity: Activity, store: Store) -> Breach | None:
+def _stream_violations(activity: Activity, journal: SimulatedJournal) -> Iterator[Violation]:
+    """A model step that was stopped must leave exactly the text that it had streamed by then."""
     if not activity.cancelled or activity.streamed is None:
-        return None
-    for record in store.written[activity.seq :]:
+        return
+    record = _record_that_ended(activity, journal)
+    if record is None or record.event not in ("interrupt", "turn_timeout") or record.target != "IDLE":
+        return
+    stop = decode(record.data or b"{}", Stop)
+    streamed = "".join(activity.streamed)
+    if stop.reply:
+        yield Violation("Fresh", f"{activity} had been cancelled, but its reply was taken")
+    elif stop.text != streamed:
+        # Extra text came after the cancellation. Any other difference means that some was lost.
+        promise = "Fresh" if stop.text.startswith(streamed) else "Kept"
+        yield Violation(
+            promise, f"{activity} had streamed {streamed!r} when it was stopped, not {stop.text!r}"
+        )
+
+
+def _record_that_ended(model_step: Activity, journal: SimulatedJournal) -> RecordSummary | None:
+    for record in journal.written[model_step.records_at_start :]:
         if record.kind != "transition" or record.event == "compacted":
             continue
-        if record.event in ("interrupt", "turn_timeout") and record.target == "IDLE":
-            stop, streamed = decode(record.data or b"{}", Stop), "".join(activity.streamed)
-            if stop.reply:
-                return "Fresh", f"{activity} had been cancelled, but its reply was taken"
-            if stop.text != streamed:
-                promise = "Fresh" if stop.text.startswith(streamed) else "Kept"
-                return promise, f"{activity} had streamed {streamed!r} when it was stopped, not {stop.text!r}"
-        if (
-            record.target != "THINKING"
-            or record.event == "resumed"
-            or tokens.kind_of(record.token or "") == tokens.MODEL
-        ):
-            break
+        is_from_model = tokens.kind_of(record.token or "") == tokens.MODEL
+        if record.target != "THINKING" or record.event == "resumed" or is_from_model:
+            return record
     return None

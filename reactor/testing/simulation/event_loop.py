@@ -1,11 +1,13 @@
 """The event loop of one simulated process.
 
 `VirtualClock` lends virtual time to a loop that something else owns. A simulation needs more: the same order
-every time, a say in each tie, to know when nothing can move, and to stop dead between two callbacks.
+every time, control over timers that tie, to know when every task is stuck, and to crash between two
+callbacks. So it has an event loop of its own.
 """
 
 import asyncio
 import contextvars
+import functools
 import heapq
 import math
 import threading
@@ -13,33 +15,63 @@ from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
 from reactor import wall_clock
+from reactor.testing.asyncio_internals import SteppedLoop, silence_pending_warning
 
 NO_NETWORK = "a simulation has no network or subprocesses; script this work, or fake it in `deps`"
-PATIENCE = 30.0  # Real seconds that a thread may take. After that it counts as hung.
-BUSY_TICKS = 5000  # Code that spins this long without progress lets the clock move, as it would in life.
+HOST_TASK_NAME = "host"
+# Real seconds that a thread may take. After that it counts as hung.
+THREAD_TIMEOUT = 30.0
+# Code that spins for this many ticks without progress lets the clock move, as a real clock would.
+MOST_SPINS = 5000
+# A task may catch its cancellation and wait again, so `shutdown` cancels it this many times at most.
+_SHUTDOWN_ROUNDS = 20
+_TICKS_PER_SHUTDOWN_ROUND = 100
 
 
-class SimulatedLoop(asyncio.BaseEventLoop):
-    """It has no sockets or subprocesses. Timers due at one instant fire a tick apart, in the order set."""
+class SimulatedProcess(SteppedLoop):
+    """An event loop that stands for one process, from its start to its crash or the end of the run.
 
-    _ready: Any
-    _stopping: bool
+    The simulator makes one, and another after each crash. It has no sockets or subprocesses. Timers that are
+    due at one instant (a *tie*) fire a tick apart, in the order in which they were set.
 
-    def __init__(self, now: float, swaps: Collection[float], ticks: int) -> None:
+    Args:
+        now: The virtual time at which it starts.
+        swapped_ties: The instants at which tied timers fire in the opposite order.
+        ticks: How many ticks it may run for.
+
+    Attributes:
+        ticks_left: Below 0 if the loop stopped because they ran out.
+        ties: The instants at which there was a tie.
+        tasks: Every task that was made, finished or not, in order.
+        errors: What asyncio would have logged: the argument of each `call_exception_handler`.
+        last_timer: The timer that was set last. The injector uses it to recognise a sleep.
+        thread_limiter: anyio's, which shows whether threads that the user's code started are running.
+        is_dead: It has crashed or been shut down. Nothing that its tasks do from now on may count.
+        is_shut_down: `shutdown` has been called.
+        tried_network: Some code asked for a socket or a subprocess.
+    """
+
+    def __init__(self, now: float, swapped_ties: Collection[float], ticks: int) -> None:
         super().__init__()
         wall_clock.set_offset(self, 0.0)
-        self.now, self.ticks_left, self.busy = now, ticks, 0
+        self.now = now
+        self.ticks_left = ticks
         self.ties: list[float] = []
-        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.tasks: list[asyncio.Task[Any]] = []
         self.errors: list[dict[str, Any]] = []
-        self.last_timer: Any = None
-        self.dead = self.buried = self.reached_out = False
-        self.threads_busy: Callable[[], object] = bool
-        self._swaps = swaps
-        self._timers: list[tuple[float, int, Any]] = []
-        self._due: list[Any] = []
-        self._count = 0
-        self._posted: threading.Event | None = None
+        self.last_timer: asyncio.TimerHandle | None = None
+        self.thread_limiter: Any = None
+        self.is_dead = False
+        self.is_shut_down = False
+        self.tried_network = False
+        self._swapped_ties = swapped_ties
+        self._spins = 0  # Ticks since the last timer or journal write.
+        self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []  # A heap, by time and then by age.
+        self._timers_set = 0
+        self._due: list[asyncio.TimerHandle] = []  # Those of the current instant. The last fires next.
+        self._woken_by_thread: threading.Event | None = None
+
+    # What asyncio calls
 
     def time(self) -> float:
         return self.now
@@ -47,128 +79,152 @@ class SimulatedLoop(asyncio.BaseEventLoop):
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         timer = asyncio.TimerHandle(when, callback, args, self, context)
         if when != math.inf:
-            self._count += 1
-            heapq.heappush(self._timers, (round(when, 6), self._count, timer))
+            self._timers_set += 1
+            # Rounded, so that 0.1 + 0.2 ties with 0.3.
+            heapq.heappush(self._timers, (round(when, 6), self._timers_set, timer))
             self.last_timer = timer
         return timer
 
     def create_task(self, coro: Any, **options: Any) -> Any:
         task = asyncio.Task(coro, loop=self, **options)
-        self.tasks[task] = None
+        self.tasks.append(task)
         return task
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         self.errors.append(context)
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        """The thread runs to its end while the loop stands still, so that threads never race."""
-        future, ending = self.create_future(), []
+        """Run the function in a thread, to its end, while the loop stands still. So threads never race."""
+        future = self.create_future()
+        resolve: Callable[[], None] | None = None
 
-        def body() -> None:
+        def call() -> None:
+            nonlocal resolve
             try:
-                ending.append((future.set_result, func(*args)))
+                resolve = functools.partial(future.set_result, func(*args))
             except BaseException as error:
-                ending.append(
-                    (future.set_exception, RuntimeError(error) if type(error) is StopIteration else error)
-                )
+                if type(error) is StopIteration:  # A future refuses to hold one.
+                    error = RuntimeError(error)
+                resolve = functools.partial(future.set_exception, error)
 
-        thread = threading.Thread(target=body, daemon=True)
+        thread = threading.Thread(target=call, daemon=True)
         thread.start()
-        thread.join(PATIENCE)
-        for settle, value in tuple(ending):
-            self.call_soon(_settle, future, settle, value)
+        thread.join(THREAD_TIMEOUT)
+        if resolve is not None:
+            self.call_soon(_resolve_unless_cancelled, future, resolve)
         return future
 
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        self.reached_out = True
+    def _refuse_network(self, *_: Any, **__: Any) -> Any:
+        self.tried_network = True
         raise OSError(NO_NETWORK)
 
-    getaddrinfo = create_connection = create_server = create_unix_connection = _refuse
-    subprocess_exec = subprocess_shell = sock_connect = _refuse
-    add_reader = add_writer = _refuse  # type: ignore[assignment]
+    getaddrinfo = create_connection = create_server = create_unix_connection = _refuse_network
+    subprocess_exec = subprocess_shell = sock_connect = _refuse_network
+    add_reader = add_writer = _refuse_network  # type: ignore[assignment]
 
-    def start(self, work: Coroutine[Any, Any, None], context: contextvars.Context) -> "asyncio.Task[None]":
-        task: asyncio.Task[None] = self.create_task(work, name="host", context=context.copy())
-        return task
+    # What the simulation calls
 
-    def kill(self) -> None:
-        """Run nothing after the callback in hand."""
-        self.dead = self._stopping = True
+    def start_host_task(self, work: Coroutine[Any, Any, None], context: contextvars.Context) -> None:
+        """Start a task of the simulated host, in a copy of this context."""
+        self.create_task(work, name=HOST_TASK_NAME, context=context.copy())
 
-    def bury(self) -> None:
-        """Unwind whatever is left, with the clock stopped, and close."""
-        self.dead = self.buried = True
-        for _ in range(20):
+    def note_progress(self) -> None:
+        """The run is not merely spinning, so the clock must not move while callbacks are ready."""
+        self._spins = 0
+
+    def crash(self) -> None:
+        """Run nothing after the current callback. No task is cancelled, so no `finally` runs."""
+        self.is_dead = True
+        self.stop()
+
+    def shutdown(self) -> None:
+        """Cancel and unwind the tasks that are left, with the clock stopped, and close the loop."""
+        self.is_dead = True
+        self.is_shut_down = True
+        for _ in range(_SHUTDOWN_ROUNDS):
             if all(task.done() for task in self.tasks):
                 break
             # Run first: a task that is cancelled before it starts never tells its run that it has ended.
-            self.ticks_left = 100
+            self.ticks_left = _TICKS_PER_SHUTDOWN_ROUND
             self.run_forever()
             for task in self.tasks:
                 task.cancel()
         for task in self.tasks:
-            task._log_destroy_pending = False  # type: ignore[attr-defined]
+            silence_pending_warning(task)
         self.tasks.clear()
         self._timers.clear()
         self.close()
 
-    def _timer_handle_cancelled(self, handle: Any) -> None:
-        pass
+    # The loop itself
 
-    def _write_to_self(self) -> None:
-        if self._posted:
-            self._posted.set()
-
-    def _run_once(self) -> None:
-        """One tick. The loop stops when nothing can move, or the ticks run out."""
-        ready = self._ready
+    def tick(self) -> None:
+        """Run the ready callbacks and at most one timer. Stop if there are none, or no ticks are left."""
+        ready = self.ready
         self.ticks_left -= 1
-        self.busy += 1
-        if not ready and self.threads_busy():
-            self._posted = threading.Event()
-            if not ready:
-                self._posted.wait(PATIENCE)
-        if not self.dead and (self._due or self._find_due(not ready or self.busy > BUSY_TICKS)):
-            ready.append(self._due.pop())
-        if not ready or self.ticks_left < 0:
-            self._stopping = True
-            return
-        for _ in range(len(ready)):
-            handle = ready.popleft()
-            if not handle._cancelled:
-                handle._run()
-                if self._stopping:
-                    return
+        self._spins += 1
+        if not ready and self.thread_limiter and self.thread_limiter.borrowed_tokens:
+            self._wait_for_a_thread()
+        if not self.is_dead:
+            if not self._due:
+                self._find_due_timers(may_jump=not ready or self._spins > MOST_SPINS)
+            if self._due:
+                ready.append(self._due.pop())
+        if ready and self.ticks_left >= 0:
+            self.run_ready()
+        else:
+            self.stop()
 
-    def _find_due(self, may_jump: bool) -> bool:
-        timers, due = self._timers, self._due
-        while timers and timers[0][2]._cancelled:
+    def wake_from_thread(self) -> None:
+        if self._woken_by_thread:
+            self._woken_by_thread.set()
+
+    def _wait_for_a_thread(self) -> None:
+        self._woken_by_thread = threading.Event()
+        if not self.ready:  # Checked again, since a thread may have ended before the event was there to set.
+            self._woken_by_thread.wait(THREAD_TIMEOUT)
+
+    def _find_due_timers(self, may_jump: bool) -> None:
+        """Move the timers of the earliest instant to `_due`. If that is in the future, jump to it or wait."""
+        timers = self._timers
+        while timers and timers[0][2].cancelled():
             heapq.heappop(timers)
-        if not timers or (timers[0][0] > self.now and not may_jump):
-            return False
+        if not timers:
+            return
         instant = timers[0][0]
+        if instant > self.now and not may_jump:
+            return
+
         while timers and timers[0][0] == instant:
-            if not (timer := heapq.heappop(timers)[2])._cancelled:
-                due.append(timer)
+            _, _, timer = heapq.heappop(timers)
+            if not timer.cancelled():
+                self._due.append(timer)
+                # Despite the rounding, no timer may find that it has fired early.
                 self.now = max(self.now, instant, timer.when())
-        if len(due) > 1:
+        if len(self._due) > 1:
             self.ties.append(instant)
-            if instant not in self._swaps:
-                due.reverse()
-        self.busy = 0
-        return True
+            if instant not in self._swapped_ties:
+                self._due.reverse()
+        self._spins = 0
 
 
-def _settle(future: "asyncio.Future[Any]", settle: Callable[[Any], None], value: Any) -> None:
+def _resolve_unless_cancelled(future: "asyncio.Future[Any]", resolve: Callable[[], None]) -> None:
     if not future.done():
-        settle(value)
+        resolve()
 
 
-def apart_from_any_loop(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function that runs an event loop. If this thread has one already, another thread runs it."""
-    if asyncio._get_running_loop() is None:
+def call_outside_event_loop(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that runs an event loop. If this thread is running one already, use another thread."""
+    if not _is_event_loop_running():
         return function(*args)
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *args).result()
+
+
+def _is_event_loop_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""`Run`: how a simulation went."""
+"""`Run`: the outcome of one simulation, and its timeline."""
 
 import dataclasses
 import functools
@@ -12,9 +12,9 @@ from reactor.agent.result import Result, result_of
 from reactor.agent.saved import Recording
 from reactor.errors import JournalError
 from reactor.journal.memory import MemoryJournal
-from reactor.testing.scenarios.scenario import Scenario
-from reactor.testing.simulation.stage import Activity, Stage
-from reactor.testing.simulation.store import Store
+from reactor.testing.scenarios.scenario import Fault, Scenario
+from reactor.testing.simulation.injector import INTERRUPTS, Activity, FaultInjector
+from reactor.testing.simulation.journal import SimulatedJournal
 from reactor.testing.timelines.lanes import Mark, Span, Timeline, add_journal
 
 
@@ -55,13 +55,13 @@ class Run:
     deps: Any
     journal: MemoryJournal
     error: BaseException | None
-    _stage: Stage
-    _store: Store
-    _ties: list[float]
+    _injector: FaultInjector
+    _simulated_journal: SimulatedJournal
 
     def __repr__(self) -> str:
         faults = ", ".join(map(str, self.scenario.faults)) or "no faults"
-        return f"<Run with {faults}: {'; '.join(map(str, self.problems)) or 'ok'}>"
+        problems = "; ".join(map(str, self.problems)) or "ok"
+        return f"<Run with {faults}: {problems}>"
 
     def __str__(self) -> str:
         return "\n".join([str(self.timeline), "", *map(str, self.problems)]).strip("\n")
@@ -82,11 +82,19 @@ class Run:
     @property
     def results(self) -> list[Result[str]]:
         """An agent's finished turns, in order of ending."""
-        c = self.context
-        return [result_of(c, ending) for ending in c.endings] if isinstance(c, Conversation) else []
+        if not isinstance(self.context, Conversation):
+            return []
+        return [result_of(self.context, ending) for ending in self.context.endings]
 
     def check(self) -> Self:
-        """This run, if it has no problems. Otherwise raises `AssertionError`, with the timeline."""
+        """Fail a test if this run has a problem.
+
+        Returns:
+            This run.
+
+        Raises:
+            AssertionError: With the problems and the timeline.
+        """
         __tracebackhide__ = True
         if self.problems:
             raise AssertionError(f"{self.problems[0]}\n\n{self}")
@@ -95,40 +103,61 @@ class Run:
     @functools.cached_property
     def timeline(self) -> Timeline:
         """The journal's timeline, with the children's lanes, and what only the simulation saw."""
-        drawn = Timeline()
-        for store in self._store.family():
+        timeline = Timeline()
+        for journal in self._simulated_journal.with_descendants():
+            child_name = journal.name if journal.key else ""
             try:
-                add_journal(drawn, Recording(store.memory), 0.0, store.name if store.key else "")
+                add_journal(timeline, Recording(journal.memory), 0.0, child_name)
             except JournalError as error:
-                drawn.marks.append(Mark(0.0, "fault", str(error)))
-        if stays := [span for span in drawn.spans if span.status == "state"]:
-            stays[-1].end = max(stays[-1].end, round(self._stage.life.now, 6))
-        faults, marks = self.scenario.faults, []
-        for index, time in self._stage.landed.items():
-            fault, time = faults[index], round(time, 6)
-            journalled = any(mark.time == time and mark.note.startswith("interrupt") for mark in drawn.marks)
-            if fault.do not in ("message", "news", "event") and not (
-                fault.do.startswith("inter") and journalled
-            ):
-                marks.append(Mark(time, "fault", str(fault)))
+                timeline.marks.append(Mark(0.0, "fault", str(error)))
+
+        # A journal ends at its last record, but the run stayed in its last state until it stopped.
+        states = [span for span in timeline.spans if span.status == "state"]
+        if states:
+            states[-1].end = max(states[-1].end, round(self._injector.process.now, 6))
+
+        fault_marks = []
+        for index, exact_time in self._injector.injected_at.items():
+            fault = self.scenario.faults[index]
+            time = round(exact_time, 6)
+            if not _is_marked_already(timeline, fault, time):
+                fault_marks.append(Mark(time, "fault", str(fault)))
             if fault.do == "crash":
-                _cut_at(drawn, time, time + fault.takes)
-        drawn.marks = sorted(marks + drawn.marks, key=lambda mark: mark.time)
-        drawn.spans += (span for activity in self._stage.activities for span in _spans_of(activity))
-        return drawn
+                _cut_out_downtime(timeline, time, time + fault.takes)
+        timeline.marks = sorted(fault_marks + timeline.marks, key=lambda mark: mark.time)
+
+        for activity in self._injector.activities:
+            timeline.spans += _spans_of(activity)
+        return timeline
+
+
+def _is_marked_already(timeline: Timeline, fault: Fault, time: float) -> bool:
+    """Whether the journal's own marks show this fault."""
+    if fault.do in INTERRUPTS:  # One that found nothing to stop leaves no record.
+        return any(mark.time == time and mark.note.startswith("interrupt") for mark in timeline.marks)
+    return fault.do in ("message", "news", "event")
+
+
+def _cut_out_downtime(timeline: Timeline, crash: float, restart: float) -> None:
+    """End work at the crash that cut it off. Going by the journal alone, it lasts through the downtime."""
+    for span in tuple(timeline.spans):
+        covers_downtime = span.start <= crash <= restart <= span.end and span.start < restart
+        if span.status == "state" or not covers_downtime:
+            continue
+        if span.end > restart:  # It was started again.
+            timeline.spans.append(dataclasses.replace(span, start=restart))
+            span.status = "cut off"
+            span.note = "by the crash"
+        span.end = crash
 
 
 def _spans_of(activity: Activity) -> Iterator[Span]:
     """What a journal does not show of an activity."""
-    start, end = (
-        round(activity.start, 6),
-        round(activity.life.now if activity.end is None else activity.end, 6),
-    )
-    status = (
-        "ok" if activity.returned else "cut off" if activity.cancelled or activity.end is None else "error"
-    )
+    start = round(activity.start, 6)
+    end = round(activity.process.now if activity.end is None else activity.end, 6)
     if end == start:
         return
+    status = _status_of(activity)
     if activity.kind in ("hook", "write", "callback"):
         yield Span(activity.kind, start, end, status, activity.name)
     elif activity.kind == "cleanup":
@@ -138,16 +167,15 @@ def _spans_of(activity: Activity) -> Iterator[Span]:
     elif activity.cancelled and activity.returned:
         lane = f"{activity.name or activity.kind} (late)"
         yield Span(lane, start, end, "stale", "it went on after it was cancelled")
-    for (since, callee), (until, _) in itertools.pairwise([*activity.awaited, (end, "")]):
+
+    for (since, callee), (until, _) in itertools.pairwise([*activity.callees, (end, "")]):
         if callee:
             yield Span(f"{activity.name} awaits", since, until, status if until == end else "ok", callee)
 
 
-def _cut_at(drawn: Timeline, crash: float, restart: float) -> None:
-    """A journal shows work that a crash cut off as lasting through the downtime."""
-    for span in tuple(drawn.spans):
-        if span.status != "state" and span.start <= crash <= restart <= span.end and span.start < restart:
-            if span.end > restart:
-                drawn.spans.append(dataclasses.replace(span, start=restart))
-                span.status, span.note = "cut off", "by the crash"
-            span.end = crash
+def _status_of(activity: Activity) -> str:
+    if activity.returned:
+        return "ok"
+    if activity.cancelled or activity.end is None:
+        return "cut off"
+    return "error"

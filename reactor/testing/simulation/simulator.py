@@ -1,44 +1,93 @@
-"""`simulate`: runs a scenario on the real loop, on virtual time, and judges the run."""
+"""`simulate`: runs a scenario on the real loop, on virtual time, and reports what went wrong.
+
+This is deterministic simulation testing. Reactor's own loop, scheduler and table run unchanged, and so do the
+user's tools and hooks. Only what surrounds them is replaced:
+
+| in production | in a simulation | module |
+|---|---|---|
+| the process and its event loop | `SimulatedProcess`: virtual time, a fixed order | `event_loop.py` |
+| the program that opens a session, and its users | `Host` | `hosts.py` |
+| the journal's file or database | `SimulatedJournal` | `journal.py` |
+| the model, and any tools that are scripted | fakes that follow the scenario | `fakes.py` |
+| bad luck | `FaultInjector` | `injector.py` |
+
+So a run depends on nothing but its scenario, and a scenario that failed once fails the same way again.
+
+
+One run
+-------
+
+1. The agent or machine is *instrumented*: copied, with its model, tools, hooks and callbacks wrapped. Each
+   call of one then runs as an *activity*, which the injector records, and in which it can inject a fault at a
+   named *point*, such as `during checkout 1, wait 2`. An agent that is opened within the run, as a child is,
+   is instrumented when its session is made.
+2. A process starts, and runs the host. The host opens the session or reactor and sends it the script's lines.
+3. The process runs until no callback is ready and no timer is left, or it uses up `MOST_TICKS`. If the host
+   has not finished by then, that is a deadlock or an endless run.
+4. `problems.py` checks the journals against the promises, and the activities against the journals
+   (`audit.py`). Then it runs the user's invariants.
+
+
+Crashes
+-------
+
+A crash stops the process's event loop between two callbacks. Its tasks are not cancelled, because a process
+that is killed runs no `finally`. A new process then starts at step 2, and resumes from the journal. The
+journal, `deps`, the host's outbox and the injector carry over, and nothing else does.
+
+The abandoned tasks must be unwound some time, and their `finally` blocks run then. Two things keep that from
+changing the outcome. Instrumented code in a dead process never starts new work or writes a record. And if the
+user's code was cut off, the unwinding waits until the `Run` is dropped, when nobody can look at `deps`.
+
+
+Searches
+--------
+
+`sweep` and `explore` first run the scenario as written: the *baseline*. Its activities give the points that
+there are. They then run it many more times on one `Simulator`, with faults added at those points.
+"""
 
 import contextvars
-import dataclasses
 import gc
 import inspect
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from reactor.agent.agent import Agent
 from reactor.agent.hooks import POINTS
+from reactor.agent.pure.conversation import Conversation
 from reactor.agent.pure.messages import Reply
 from reactor.agent.spec import AgentSpec
-from reactor.core.limits import Limits
 from reactor.errors import BuildError, describe
 from reactor.journal.memory import MemoryJournal
 from reactor.machine.table import Machine
-from reactor.machine.types import Event, name_of
+from reactor.machine.types import name_of
 from reactor.runtime import instruments
 from reactor.runtime.hooks import Hook, checked_hooks
 from reactor.runtime.loop import Loop
-from reactor.suggestions import checks_keywords, did_you_mean
+from reactor.suggestions import checks_keywords
 from reactor.testing.scenarios.files import checked
-from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
-from reactor.testing.simulation import judging
-from reactor.testing.simulation.acting import NOTHING_LEFT
-from reactor.testing.simulation.agent_part import AgentPart
-from reactor.testing.simulation.cast import watched_hooks
-from reactor.testing.simulation.event_loop import SimulatedLoop, apart_from_any_loop
+from reactor.testing.scenarios.scenario import Scenario
+from reactor.testing.simulation import validation
+from reactor.testing.simulation.event_loop import SimulatedProcess, call_outside_event_loop
+from reactor.testing.simulation.fakes import DEFAULT_LINE
 from reactor.testing.simulation.hosts import AgentHost, Host, MachineHost
-from reactor.testing.simulation.judging import Invariant
-from reactor.testing.simulation.machine_part import watched_machine
+from reactor.testing.simulation.injector import Activity, FaultInjector, current_injector
+from reactor.testing.simulation.instrumented_agent import InstrumentedAgent
+from reactor.testing.simulation.instrumented_machine import InstrumentedMachine
+from reactor.testing.simulation.journal import SimulatedJournal
+from reactor.testing.simulation.problems import Invariant, find_problems
 from reactor.testing.simulation.run import Problem, Run
-from reactor.testing.simulation.stage import Stage, current
-from reactor.testing.simulation.store import Store
 
+# What is simulated.
 Subject = Agent[Any] | Machine[Any] | Callable[..., Agent[Any] | Machine[Any]] | None
 Hooks = Iterable[Hook | Iterable[Hook]]
-MOST_TICKS = 500_000  # Of the event loop, in one run, and a thousand more for each line of the script.
-_UNSCRIPTED = Scenario()
+
+# A run may take this many ticks of the event loop, and `_TICKS_PER_LINE` more for each line of its script.
+MOST_TICKS = 500_000
+_TICKS_PER_LINE = 1000
+_EMPTY_SCENARIO = Scenario()
 
 
 @checks_keywords
@@ -56,226 +105,256 @@ def simulate(
         scenario: What happens.
         agent: Your `Agent` or `Machine`, or a function that makes one, with `deps` as its argument if it
             takes one. That is called again after each crash. By default, an agent with the scenario's tools.
-        deps: Makes the outside world, afresh for each run. It is `ctx.deps`, and outlives crashes.
+        deps: Makes the outside world, anew for each run. It is `ctx.deps`, and outlives crashes.
         hooks: More hooks, such as a plain machine's.
         invariants: Functions of the `Run` that return False, or fail an `assert`, if something is wrong.
+
+    Returns:
+        The run. What went wrong in it is in its `problems`, and is not raised.
 
     Raises:
         BuildError: The scenario has mistakes, or does not fit the agent or machine.
     """
     scenario = checked(scenario)
-    run: Run = apart_from_any_loop(Simulator(agent, deps, hooks, invariants).run, scenario, True)
-    return run
+    simulator = Simulator(agent, deps, hooks, invariants)
+    trial: Trial = call_outside_event_loop(lambda: simulator.run(scenario, strict=True))
+    return trial.run
 
 
-async def _no_model(_: object) -> Reply:
-    return Reply(NOTHING_LEFT.text)
+class Trial(NamedTuple):
+    """A run, with the details that a search needs in order to aim more faults at it.
+
+    Attributes:
+        run: What the user is given.
+        activities: Its activities, in order of beginning.
+        ties: The instants at which two or more timers were due.
+    """
+
+    run: Run
+    activities: list[Activity]
+    ties: list[float]
+
+    @property
+    def is_agent(self) -> bool:
+        return isinstance(self.run.context, Conversation)
 
 
 class Simulator:
-    """Runs scenarios on one subject. What it makes of that is kept while only the faults change."""
+    """Runs scenarios on one agent or machine. Its arguments are those of `simulate`.
+
+    Instrumenting is slow beside a run, so it keeps the instrumented copies for as long as only the faults
+    change from one run to the next.
+    """
 
     def __init__(
         self, subject: Subject, deps: Callable[[], Any] | None, hooks: Hooks, invariants: Iterable[Invariant]
     ) -> None:
-        if not (deps is None or callable(deps)):
-            raise BuildError(f"deps is a function that makes a fresh {type(deps).__name__} for each run")
+        if deps is not None and not callable(deps):
+            got = type(deps).__name__
+            raise BuildError(f"deps must be a function that makes a fresh {got} for each run, got {got}")
         if not (subject is None or isinstance(subject, Agent | Machine) or callable(subject)):
-            raise BuildError(f"expected an Agent, a Machine or a function that makes one, not {subject!r}")
-        self._subject, self._deps = subject or Agent(_no_model), deps
+            raise BuildError(f"expected an Agent, a Machine or a function that makes one, got {subject!r}")
+        self._subject = subject or Agent(_default_model)
+        self._make_deps = deps
         self._hooks = checked_hooks(hooks, POINTS)
         self._invariants = (invariants,) if callable(invariants) else tuple(invariants)
-        for each in self._invariants:
-            if not callable(each):
-                raise BuildError(f"an invariant is a function of the run, not {type(each).__name__}")
-        self._for: tuple[Any, ...] = ()
-        self._cast: Any = None
-        self._children: dict[str, AgentPart] = {}
+        for invariant in self._invariants:
+            if not callable(invariant):
+                got = type(invariant).__name__
+                raise BuildError(
+                    f"invariants must be callable: an invariant is a function of the run, not {got}"
+                )
 
-    def run(self, scenario: Scenario, strict: bool = False) -> Run:
-        """One run. If `strict`, it is held to `expect`, and a part of it that had no effect is a problem."""
+        self._instrumented: InstrumentedAgent | InstrumentedMachine | None = None
+        self._instrumented_from: tuple[object, ...] = ()
+        self._children: dict[str, InstrumentedAgent] = {}  # By the agent's name.
+
+    def run(self, scenario: Scenario, *, strict: bool = False) -> Trial:
+        """One run. With `strict`, it is also held to `expect`, and to using every part of the scenario."""
         # Nearly all that a run makes dies with it, so collecting between runs is much the cheapest.
-        collects = gc.isenabled()
+        gc_was_enabled = gc.isenabled()
         gc.disable()
         try:
             return self._run(scenario, strict)
         finally:
-            if collects:
+            if gc_was_enabled:
                 gc.enable()
 
-    def first_run(self, scenario: Scenario) -> Run:
-        """The run whose points a search aims at. If later runs would not have them, it could find nothing."""
-        run = self.run(scenario, strict=True)
-        if run.ok:
-            again = Simulator(self._subject, self._deps, self._hooks, ()).run(scenario)
-            if sorted(map(str, again._stage.activities)) != sorted(map(str, run._stage.activities)):
-                how = "a second run went differently; make what holds state in `deps`, or in a function"
-                run.problems.append(Problem("Error", f"{how} that returns the agent"))
-        return run
+    def run_baseline(self, scenario: Scenario) -> Trial:
+        """The first run of a search, whose points the search aims at.
 
-    def _run(self, scenario: Scenario, strict: bool) -> Run:
-        stage = Stage(scenario)
-        store = Store(MemoryJournal(), inline=not stage.aims_at_a_write)
-        deps = _called(self._deps) if self._deps else None
-        subject = self._make(deps)
-        host = (AgentHost if isinstance(subject, Agent) else MachineHost)(stage, store, deps)
-        context = contextvars.Context()
-        context.run(current.set, stage)
-        context.run(instruments.in_context.set, _SimulationInstrument(stage, self._part_for))
-        swaps = [
-            fault.at for fault in scenario.faults if fault.do == "swap" and not isinstance(fault.at, str)
-        ]
-        lives: list[SimulatedLoop] = []
-        now, ticks = 0.0, MOST_TICKS + 1000 * len(scenario.script)
+        If the user's code keeps state from run to run, later runs may lack those points, and the search
+        would pass without testing anything. So the scenario is run twice, and must do the same work.
+        """
+        baseline = self.run(scenario, strict=True)
+        if baseline.run.ok:
+            second = Simulator(self._subject, self._make_deps, self._hooks, ()).run(scenario)
+            if sorted(map(str, second.activities)) != sorted(map(str, baseline.activities)):
+                message = (
+                    "a second run went differently; make what holds state in `deps`, "
+                    "or in a function that returns the agent"
+                )
+                baseline.run.problems.append(Problem("Error", message))
+        return baseline
+
+    def _run(self, scenario: Scenario, strict: bool) -> Trial:
+        injector = FaultInjector(scenario)
+        journal = SimulatedJournal(MemoryJournal(), inline=not injector.targets_a_write)
+        deps = _call_factory(self._make_deps) if self._make_deps else None
+        subject = self._make_subject(deps)
+        host_type = AgentHost if isinstance(subject, Agent) else MachineHost
+        host = host_type(injector, journal, deps)
+
+        processes: list[SimulatedProcess] = []
         try:
-            while True:
-                self._dress(host, subject, scenario)
-                lives.append(life := SimulatedLoop(now, swaps, ticks))
-                stage.life, stage.loops = life, []
-                life.start(host.live(), context)
-                life.run_forever()
-                while not (life.dead or host.finished) and life.ticks_left > 0 and host.nudge():
-                    life.run_forever()
-                if not life.dead:
-                    break
-                now, ticks, subject = life.now + host.downtime, life.ticks_left, self._make(deps)
+            self._run_processes(host, subject, processes)
             if isinstance(host.error, BuildError):
                 raise host.error
-            run = judging.judge(host, lives, self._invariants, strict)
+            state = host.loop.snapshot.state if host.loop else ""
+            context = host.loop.snapshot.context if host.loop else None
+            run = Run(scenario, [], state, context, deps, journal.memory, host.error, injector, journal)
+            run.problems += find_problems(run, host, processes, self._invariants, strict)
         except BaseException:
-            _bury(lives)
+            _shut_down(processes)
             raise
-        # A crash runs no `finally`. Those of the user's must wait until nobody can look at `deps`.
-        if any(activity.own_code and activity.end is None for activity in stage.activities):
-            weakref.finalize(run, apart_from_any_loop, _bury, lives).atexit = False
-        else:
-            _bury(lives)
-        return run
 
-    def _make(self, deps: Any) -> Agent[Any] | Machine[Any]:
+        ties = [tie for process in processes for tie in process.ties]
+        user_code_was_cut_off = any(each.is_user_code and each.end is None for each in injector.activities)
+        if user_code_was_cut_off:  # See "Crashes", above.
+            finalizer = weakref.finalize(run, call_outside_event_loop, _shut_down, processes)
+            finalizer.atexit = False
+        else:
+            _shut_down(processes)
+        return Trial(run, injector.activities, ties)
+
+    def _run_processes(
+        self, host: Host, subject: Agent[Any] | Machine[Any], processes: list[SimulatedProcess]
+    ) -> None:
+        """Run the host in one process after another, until one does not crash. Each is added to the list."""
+        injector = host.injector
+        scenario = injector.scenario
+        # An empty context, so that the caller's context variables cannot affect the run.
+        context = contextvars.Context()
+        context.run(current_injector.set, injector)
+        context.run(instruments.in_context.set, _SimulationInstrument(self, injector))
+        swapped_ties = [
+            fault.at for fault in scenario.faults if fault.do == "swap" and not isinstance(fault.at, str)
+        ]
+        now = 0.0
+        ticks = MOST_TICKS + _TICKS_PER_LINE * len(scenario.script)
+        while True:
+            host.instrumented = self._instrument(subject, scenario)
+            process = SimulatedProcess(now, swapped_ties, ticks)
+            processes.append(process)
+            injector.process = process
+            injector.loops = []
+
+            process.start_host_task(host.main(), context)
+            process.run_forever()
+            while not process.is_dead and not host.finished and process.ticks_left > 0:
+                if not host.end_if_idle():
+                    break
+                process.run_forever()
+            if not process.is_dead:
+                return
+
+            now = process.now + host.downtime
+            ticks = process.ticks_left
+            subject = self._make_subject(host.deps)
+
+    def _make_subject(self, deps: Any) -> Agent[Any] | Machine[Any]:
+        """The agent or machine for a new process."""
         subject = self._subject
         if isinstance(subject, Agent | Machine):
             return subject
+        # A function is given `deps` if it needs an argument, or if it can take one and there are any.
         parameters = inspect.signature(subject).parameters.values()
-        takes_deps = any(each.default is each.empty or self._deps for each in parameters)
-        made = _called(subject, deps) if takes_deps else _called(subject)
+        needs_argument = any(parameter.default is parameter.empty for parameter in parameters)
+        if needs_argument or (parameters and self._make_deps):
+            made = _call_factory(subject, deps)
+        else:
+            made = _call_factory(subject)
         if not isinstance(made, Agent | Machine):
             raise BuildError(f"the function returned {type(made).__name__}, not an Agent or a Machine")
         return made
 
-    def _dress(self, host: Host, subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
-        _check_faults(subject, scenario)
-        s = scenario
-        wanted = (subject, s.script, s.tools, s.states, s.children, s.hooks, s.limits, s.responds)
-        if not self._for or any(new is not old for new, old in zip(wanted, self._for, strict=True)):
-            _check_script(subject, scenario)
-            _check_names(subject, scenario)
-            if isinstance(subject, Agent):
-                self._cast = AgentPart(subject, scenario, False, self._hooks)
-            else:
-                limits = dataclasses.replace(Limits(), **scenario.limits)
-                self._cast = (
-                    watched_machine(subject, scenario),
-                    watched_hooks(self._hooks, s.hooks, limits),
-                    limits,
-                )
-            self._for, self._children = wanted, {}
-        if isinstance(host, MachineHost):
-            host.machine, host.hooks, host.limits = self._cast
-        elif isinstance(host, AgentHost):
-            host.part = self._cast
+    def _instrument(
+        self, subject: Agent[Any] | Machine[Any], scenario: Scenario
+    ) -> InstrumentedAgent | InstrumentedMachine:
+        """The instrumented subject. It is made again only if something that it is made from has changed."""
+        validation.check_faults(subject, scenario)
+        sources = (
+            subject,
+            scenario.script,
+            scenario.tools,
+            scenario.states,
+            scenario.children,
+            scenario.hooks,
+            scenario.limits,
+            scenario.responds,
+        )
+        # By identity, which is quick. Adding faults to a scenario leaves these the same objects.
+        if self._instrumented and all(a is b for a, b in zip(sources, self._instrumented_from, strict=True)):
+            return self._instrumented
 
-    def _part_for(self, stage: Stage, agent: Any) -> AgentPart:
-        """The part that an agent plays, when a session of it is made within the run."""
-        owner = getattr(agent.model, "__self__", None)
-        if isinstance(owner, AgentPart) and owner.agent is agent:
-            return owner
-        part = self._children.get(agent.name)
-        if part is None or part.original is not agent:
-            scripted = stage.scenario.children.get(agent.name, _UNSCRIPTED)
-            part = self._children[agent.name] = AgentPart(agent, scripted, True)
-        stage.children.append(agent.name)
-        return part
+        validation.check_script(subject, scenario)
+        if isinstance(subject, Agent):
+            self._instrumented = InstrumentedAgent(subject, scenario, is_child=False, extra_hooks=self._hooks)
+        else:
+            self._instrumented = InstrumentedMachine(subject, scenario, self._hooks)
+        self._instrumented_from = sources
+        self._children = {}
+        return self._instrumented
+
+    def spec_for_session(self, injector: FaultInjector, agent: Any) -> AgentSpec:
+        """What a session that is made within a run is to run with, in place of its agent's own spec."""
+        for known in (self._instrumented, *self._children.values()):
+            if isinstance(known, InstrumentedAgent) and known.agent is agent:
+                return known.spec
+        return self._register_child(injector, agent).spec
+
+    def _register_child(self, injector: FaultInjector, agent: Agent[Any]) -> InstrumentedAgent:
+        child = self._children.get(agent.name)
+        if child is None or child.original is not agent:
+            scenario = injector.scenario.children.get(agent.name, _EMPTY_SCENARIO)
+            child = InstrumentedAgent(agent, scenario, is_child=True)
+            self._children[agent.name] = child
+        injector.child_names.append(agent.name)
+        return child
 
 
 class _SimulationInstrument(instruments.Instrument):
-    """Scripts and watches every agent that is opened within a simulated run, children included."""
+    """Brings every session and reactor opened within a run, children included, into the simulation."""
 
     mutes_log = True  # A sweep's thousands of runs would drown the host's real ones.
 
-    def __init__(self, stage: Stage, part_for: Callable[[Stage, Any], AgentPart]) -> None:
-        self._stage = stage
-        self._part_for = part_for
+    def __init__(self, simulator: Simulator, injector: FaultInjector) -> None:
+        self._simulator = simulator
+        self._injector = injector
 
     def session_created(self, spec: AgentSpec, id: str | None) -> tuple[AgentSpec, str]:
-        part = self._part_for(self._stage, spec.agent)
-        return part.spec, id or f"{spec.agent.name}-{len(self._stage.children)}"
+        spec = self._simulator.spec_for_session(self._injector, spec.agent)
+        if not id:  # The default is random, and would make each run's journal different.
+            id = f"{spec.agent.name}-{len(self._injector.child_names)}"
+        return spec, id
 
     def run_opened(self, loop: Loop[Any], context: Any, lines: Sequence[bytes]) -> None:
-        self._stage.loops.append(loop)
+        self._injector.loops.append(loop)
 
 
-def _called(maker: Callable[..., Any], *args: Any) -> Any:
+async def _default_model(_: object) -> Reply:
+    return Reply(DEFAULT_LINE.text)
+
+
+def _call_factory(factory: Callable[..., Any], *args: Any) -> Any:
     try:
-        return maker(*args)
+        return factory(*args)
     except BuildError:
         raise
     except Exception as error:
-        raise BuildError(f"{name_of(maker)} could not be called: {describe(error)}") from error
+        raise BuildError(f"{name_of(factory)} could not be called: {describe(error)}") from error
 
 
-def _bury(lives: list[SimulatedLoop]) -> None:
-    for life in lives:
-        life.bury()
-
-
-def _check_script(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
-    for index, line in enumerate(scenario.script):
-        place = f"scenario.script[{index}]"
-        if isinstance(subject, Agent) == isinstance(line, EventLine):
-            fits = (
-                "a plain machine, and none was given"
-                if isinstance(line, EventLine)
-                else "an agent, not a machine"
-            )
-            raise BuildError(f"{place}: this line is for {fits}")
-    unfit = ("states", "context", "until") if isinstance(subject, Agent) else ("tools", "responds")
-    for key in unfit:
-        if getattr(scenario, key) != getattr(_UNSCRIPTED, key):
-            whose = "a plain machine" if isinstance(subject, Agent) else "an agent"
-            raise BuildError(f"scenario.{key}: this key is for {whose}")
-    speaks = any(isinstance(line, UserLine) for line in scenario.script)
-    if isinstance(subject, Agent) and not (
-        speaks or any(f.do in ("message", "news") for f in scenario.faults)
-    ):
-        raise BuildError("scenario.script: nothing starts a turn; begin it with a `user` line")
-
-
-def _check_names(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
-    table = subject.machine if isinstance(subject, Agent) else subject
-    events = {f"hooks[{at}]": hook.event for at, hook in enumerate(scenario.hooks)}
-    for at, line in enumerate(scenario.script):
-        events[f"script[{at}]"] = line.event if isinstance(line, EventLine) else None
-    for name, behaviour in scenario.states.items():
-        _check_name("states", "state", name, table.states)
-        ending = behaviour.returns
-        events[f"states.{name}.returns"] = ending.get("event", "") if isinstance(ending, dict) else ending
-    for place, event in events.items():
-        _check_name(place, "event", event.name if isinstance(event, Event) else event, table.events)
-    _check_name("expect.state", "state", scenario.expect.state, table.states)
-
-
-def _check_name(place: str, what: str, name: object, known: Collection[str]) -> None:
-    if name is not None and str(name) not in known:
-        raise BuildError(f"scenario.{place}: the table has no {what} {name!r}{did_you_mean(name, known)}")
-
-
-def _check_faults(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None:
-    is_agent = isinstance(subject, Agent)
-    unfit = ("event",) if is_agent else ("interrupt_turn", "message", "news", "compact")
-    for index, fault in enumerate(scenario.faults):
-        if fault.do in unfit:
-            whose = "a plain machine" if is_agent else "an agent"
-            raise BuildError(f"scenario.faults[{index}]: {fault.do!r} is for {whose}")
-        if isinstance(subject, Machine) and fault.do == "event":
-            _check_name(f"faults[{index}]", "event", fault.text, subject.events)
+def _shut_down(processes: list[SimulatedProcess]) -> None:
+    for process in processes:
+        process.shutdown()

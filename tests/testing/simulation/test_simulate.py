@@ -391,3 +391,21 @@ def test_a_simulated_runs_steps_stay_out_of_the_hosts_log():
     with capture_logs() as lines:
         run = simulate(Scenario([UserLine("Hi"), ModelLine("Hello")]))
     assert (run.messages[-1].text, lines) == ("Hello", [])
+
+
+@before_model
+def shout_in_a_copy(request):
+    return Replace(request.replace(stream=lambda text: request.stream(text.upper())))
+
+
+@before_model
+def shout_in_place(request):
+    stream = request.stream
+    request.stream = lambda text: stream(text.upper())
+
+
+@pytest.mark.parametrize("shout", [shout_in_a_copy, shout_in_place])
+def test_a_hook_that_rewrites_the_stream_raises_no_false_alarm(shout):
+    interrupted = WEATHER.with_faults(Fault("interrupt", "during model 2, wait 2"))
+    run = simulate(interrupted, hooks=[shout, before_model(lambda request: None)]).check()
+    assert run.messages[-1].text == "IT IS "

@@ -1,0 +1,92 @@
+"""A copy of the user's plain machine: the same table, with its work and callbacks run as activities."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import structs
+
+from reactor.core.limits import Limits
+from reactor.machine.table import Machine
+from reactor.machine.types import Callback, Event, State, Transition, name_of
+from reactor.runtime.hooks import Hook
+from reactor.testing.scenarios.scenario import Behaviour, Scenario
+from reactor.testing.simulation import audit
+from reactor.testing.simulation.fakes import DEFAULT_BEHAVIOUR, fake_work
+from reactor.testing.simulation.injector import live_injector
+from reactor.testing.simulation.instrument import (
+    begin_activity,
+    call_user_function,
+    instrument_hooks,
+    perform_job,
+)
+
+
+class InstrumentedMachine:
+    """The `machine`, `hooks` and `limits` that `MachineHost` opens a `Reactor` with. Runs can share it."""
+
+    def __init__(self, machine: Machine[Any], scenario: Scenario, hooks: Sequence[Hook]) -> None:
+        self.limits = dataclasses.replace(Limits(), **scenario.limits)
+        self.machine = _instrument_table(machine, scenario)
+        self.hooks = instrument_hooks(hooks, scenario.hooks, self.limits)
+
+
+def _instrument_table(machine: Machine[Any], scenario: Scenario) -> Machine[Any]:
+    rows = [structs.replace(row, callback=_instrument_callback(row.callback)) for row in machine.rows]
+    states = [_instrument_state(state, scenario.states.get(state.name)) for state in machine.states.values()]
+    # `machine.initial` is a leaf, but the user may have named one of its ancestors. The copy must name the
+    # same one: with another fingerprint, the user's machine could not load the run's journal.
+    for initial in machine.lineage(machine.initial):
+        copy = Machine(
+            initial,
+            rows,
+            states=states,
+            name=machine.name,
+            context=machine.context_type,
+            data=machine.data_types,
+        )
+        if copy.fingerprint == machine.fingerprint:
+            break
+    return copy
+
+
+def _instrument_state(state: State, scripted: Behaviour | None) -> State:
+    behaviour = scripted or DEFAULT_BEHAVIOUR
+    idempotent = state.idempotent if behaviour.idempotent is None else behaviour.idempotent
+
+    async def execute(t: Transition[Any]) -> Any:
+        injector = await live_injector()
+        user_code = None
+        if state.execute:
+            user_code = functools.partial(call_user_function, state.execute, t)
+        activity = begin_activity(injector, "work", str(state.name), is_user_code=user_code is not None)
+        result = await perform_job(
+            injector, activity, fake_work, behaviour, user_code, None, may_repeat=idempotent
+        )
+        if isinstance(behaviour.returns, dict):  # How a scenario spells an event with data.
+            return Event(result.get("event"), result.get("data"))
+        return result
+
+    execute.__name__ = name_of(state.execute)
+    return structs.replace(
+        state,
+        execute=execute if state.execute or scripted else None,
+        idempotent=idempotent,
+        timeout=behaviour.timeout or state.timeout,
+        on_enter=_instrument_callback(state.on_enter),
+        on_exit=_instrument_callback(state.on_exit),
+    )
+
+
+def _instrument_callback(callback: Callback | None) -> Callback | None:
+    if callback is None:
+        return None
+
+    async def instrumented(t: Transition[Any]) -> None:
+        injector = await live_injector()
+        activity = begin_activity(injector, "callback", name_of(callback))
+        audit.callback_begins(injector, activity, t)
+        await injector.perform(activity, callback, t)
+
+    return instrumented
