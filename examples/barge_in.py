@@ -53,7 +53,8 @@ async def main() -> None:
         await anyio.sleep(0.3)
 
         print("caller: That one, please.")
-        await (await session.send("That one, please.")).result()
+        turn = await session.send("That one, please.")
+        await turn.result()
 
     print("\nWhat the model remembers:")
     for message in session.messages:

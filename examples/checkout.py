@@ -1,6 +1,6 @@
 """A tool that passes its ordinary test, and charges without a receipt if Stop is pressed at the wrong moment.
 
-Run it to see the sweep find that moment, and then pass the mended tool.
+Run it to see the sweep find that moment, and then pass the fixed tool.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ def never_charged_without_a_receipt(run: Run) -> bool:
     return run.deps.charges.keys() <= run.deps.receipts.keys()
 
 
-agent = Agent(ScriptedModel(), tools=[checkout])  # The scenario speaks for the model, whichever it is.
+agent = Agent(ScriptedModel(), tools=[checkout])  # A simulation replaces the model with the scenario.
 safe_agent = agent.replace(tools=[safe_checkout])
 purchase = Scenario(
     [
@@ -57,7 +57,8 @@ purchase = Scenario(
 )
 
 if __name__ == "__main__":
-    rules = [never_charged_without_a_receipt]
-    print("The ordinary test passes:", simulate(purchase, agent, deps=Shop, invariants=rules).ok, end="\n\n")
-    print(sweep(purchase, agent, deps=Shop, invariants=rules), end="\n\n")
-    print("Mended:", sweep(purchase, safe_agent, deps=Shop, invariants=rules))
+    invariants = [never_charged_without_a_receipt]
+    ordinary_run = simulate(purchase, agent, deps=Shop, invariants=invariants)
+    print("The ordinary test passes:", ordinary_run.ok, end="\n\n")
+    print(sweep(purchase, agent, deps=Shop, invariants=invariants), end="\n\n")
+    print("Mended:", sweep(purchase, safe_agent, deps=Shop, invariants=invariants))

@@ -33,11 +33,13 @@ def on_status(status, headers):
 
 
 async def report_failure(webhook, context):
+    """Play the CI server: post a signed status that says this check failed."""
     status = {"state": "failure", "context": context, "sha": "4f2a9c1d", "branches": [{"name": "main"}]}
     body = json.dumps(status).encode()
     headers = {"X-Hub-Signature-256": f"sha256={hmac.digest(SECRET, body, 'sha256').hex()}"}
     async with httpx.AsyncClient(transport=httpx.ASGITransport(webhook), base_url="http://app") as client:
-        (await client.post("/", content=body, headers=headers)).raise_for_status()
+        response = await client.post("/", content=body, headers=headers)
+        response.raise_for_status()
 
 
 async def main(folder):
@@ -64,7 +66,8 @@ async def main(folder):
             await report_failure(webhook, "lint")
             print("after lint:", session.state)
             await report_failure(webhook, "tests")
-            print("after tests:", (await turn.result()).outcome)
+            result = await turn.result()
+            print("after tests:", result.outcome)
             await report_failure(webhook, "tests")  # A redelivery changes nothing.
 
             await session.wait_until_idle()

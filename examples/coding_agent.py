@@ -39,8 +39,9 @@ class Median(unittest.TestCase):
 """
 
 
-def inside(project: Path, path: str) -> Path:
-    if not (file := (project / path).resolve()).is_relative_to(project):
+def resolve_in_project(project: Path, path: str) -> Path:
+    file = (project / path).resolve()
+    if not file.is_relative_to(project):
         raise ToolError(f"{path} is outside the project.")
     return file
 
@@ -54,13 +55,13 @@ def list_files(ctx: RunContext) -> list[str]:
 @tool(idempotent=True)
 def read_file(path: str, ctx: RunContext) -> str:
     """A file's text."""
-    return inside(ctx.deps, path).read_text(encoding="utf-8")
+    return resolve_in_project(ctx.deps, path).read_text(encoding="utf-8")
 
 
 @tool(idempotent=True, parallel=False)
 def write_file(path: str, text: str, ctx: RunContext) -> str:
     """Replace a file's whole text, or make a new file."""
-    file = inside(ctx.deps, path)
+    file = resolve_in_project(ctx.deps, path)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text, encoding="utf-8")
     return f"Wrote {path}."
@@ -70,10 +71,13 @@ def write_file(path: str, text: str, ctx: RunContext) -> str:
 async def tests_pass(reply: Reply, ctx: RunContext) -> str | None:
     command = [sys.executable, "-B", "-m", "unittest", "discover", "-s", "tests"]
     run = await anyio.run_process(command, cwd=ctx.deps, check=False)
-    return f"The tests fail:\n{run.stderr.decode(errors='replace')[-2000:]}" if run.returncode else None
+    if run.returncode == 0:
+        return None
+    output = run.stderr.decode(errors="replace")
+    return f"The tests fail:\n{output[-2000:]}"
 
 
-def coding_agent(model: Model, writer: Model, threshold: int) -> Agent[str]:
+def coding_agent(model: Model, summariser: Model, threshold: int) -> Agent[str]:
     return Agent(
         model,
         instructions="You fix bugs. Read before you write, and change as little as you can.",
@@ -88,7 +92,7 @@ def coding_agent(model: Model, writer: Model, threshold: int) -> Agent[str]:
             trim_results(),
             wrap_up(),
         ],
-        compaction=compact_with(writer, threshold=threshold),
+        compaction=compact_with(summariser, threshold=threshold),
         limits=Limits(max_steps=20),
     )
 
@@ -108,17 +112,18 @@ def offline_agent() -> Agent[str]:
         ),
         "Fixed: the median of an even count is now the mean of the middle two.",
     )
-    writer = ScriptedModel(
+    summariser = ScriptedModel(
         "The task is to fix median() in src/stats.py, so that the tests pass.", repeat=True
     )
-    return coding_agent(model, writer, threshold=500)
+    return coding_agent(model, summariser, threshold=500)
 
 
 def ask_at_terminal(approval: Approval) -> bool:
     try:
-        return input(f"Allow {approval.call.name} {approval.call.arguments!r}? [y/N] ").strip().lower() == "y"
+        answer = input(f"Allow {approval.call.name} {approval.call.arguments!r}? [y/N] ")
     except EOFError:
         return False
+    return answer.strip().lower() == "y"
 
 
 async def main(agent: Agent[str], project: Path) -> None:
@@ -143,7 +148,11 @@ if __name__ == "__main__":
     parser.add_argument("--model", metavar="PROVIDER:NAME", help="a real model, in place of the scripted one")
     name = parser.parse_args().model
     try:
-        agent = coding_agent(model := model_named(name), model, threshold=50_000) if name else offline_agent()
+        if name:
+            model = model_named(name)
+            agent = coding_agent(model, summariser=model, threshold=50_000)
+        else:
+            agent = offline_agent()
         with tempfile.TemporaryDirectory() as folder:
             anyio.run(main, agent, Path(folder).resolve())
     except ReactorError as error:

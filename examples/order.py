@@ -1,4 +1,4 @@
-"""A machine that is no agent: an order whose payment times out once, is tried again, and is journalled."""
+"""A plain state machine with a journal: an order whose payment times out once, and is tried again."""
 
 import asyncio
 import tempfile

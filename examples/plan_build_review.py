@@ -18,7 +18,7 @@ from reactor_handlers.children import as_execute
 from reactor_handlers.models import model_named
 
 TASK = "Write a Python function slug(title) that turns a title into a URL slug."
-MOST_BUILDS = 3
+MAX_BUILDS = 3
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,6 @@ class Job:
     usage: Usage = field(default_factory=Usage)
 
 
-Move = Transition[Job]
-
-
 def planned(result: Result[Plan]) -> Event:
     return Event("planned", Report("\n".join(result.output.steps), result.usage))
 
@@ -66,45 +63,47 @@ def reviewed(result: Result[Review]) -> Event:
     return Event("approved" if review.approved else "rejected", Report(review.notes, result.usage))
 
 
-def keep_plan(t: Move) -> Job:
+def keep_plan(t: Transition[Job]) -> Job:
     return replace(t.context, plan=t.data.text, usage=t.context.usage + t.data.usage)
 
 
-def keep_code(t: Move) -> Job:
+def keep_code(t: Transition[Job]) -> Job:
     return replace(
         t.context, code=t.data.text, builds=t.context.builds + 1, usage=t.context.usage + t.data.usage
     )
 
 
-def keep_notes(t: Move) -> Job:
+def keep_notes(t: Transition[Job]) -> Job:
     return replace(t.context, notes=t.data.text, usage=t.context.usage + t.data.usage)
 
 
-def keep_reason(t: Move) -> Job:
+def keep_reason(t: Transition[Job]) -> Job:
     return replace(t.context, notes=t.data or t.event)
 
 
-def may_build_again(t: Move) -> bool:
-    return t.context.builds < MOST_BUILDS
+def may_build_again(t: Transition[Job]) -> bool:
+    return t.context.builds < MAX_BUILDS
 
 
-def briefing(t: Move) -> str:
+def prompt(t: Transition[Job]) -> str:
     job = t.context
     parts = {"Task": job.task, "Plan": job.plan, "Code": job.code, "Last review": job.notes}
     return "\n\n".join(f"{title}:\n{text}" for title, text in parts.items() if text)
 
 
-def graph(plans: Model, builds: Model, reviews: Model) -> Machine[Job]:
-    planner = Agent(plans, name="planner", instructions="Plan the task in a few steps.", output=Plan)
-    builder = Agent(builds, name="builder", instructions="Follow the plan and the review. Give only code.")
-    reviewer = Agent(reviews, name="reviewer", instructions="Approve only correct code.", output=Review)
+def graph(plan_model: Model, build_model: Model, review_model: Model) -> Machine[Job]:
+    planner = Agent(plan_model, name="planner", instructions="Plan the task in a few steps.", output=Plan)
+    builder = Agent(
+        build_model, name="builder", instructions="Follow the plan and the review. Give only code."
+    )
+    reviewer = Agent(review_model, name="reviewer", instructions="Approve only correct code.", output=Review)
     return (
         Machine.builder("plan-build-review", context=Job)
         .initial("working")
         .state("working", timeout=1800)
-        .state("plan", parent="working", execute=as_execute(planner, briefing, planned), idempotent=True)
-        .state("build", parent="working", execute=as_execute(builder, briefing, built), idempotent=True)
-        .state("review", parent="working", execute=as_execute(reviewer, briefing, reviewed), idempotent=True)
+        .state("plan", parent="working", execute=as_execute(planner, prompt, planned), idempotent=True)
+        .state("build", parent="working", execute=as_execute(builder, prompt, built), idempotent=True)
+        .state("review", parent="working", execute=as_execute(reviewer, prompt, reviewed), idempotent=True)
         .state("done", final=True)
         .state("gave_up", final=True)
         .on("plan", "planned", "build", update=keep_plan)
@@ -119,7 +118,7 @@ def graph(plans: Model, builds: Model, reviews: Model) -> Machine[Job]:
 
 
 def offline_graph() -> Machine[Job]:
-    """Its models answer from the briefing alone, so that a resumed run gets the same answers."""
+    """Its models answer from the prompt alone, so that a resumed run gets the same answers."""
     first = 'def slug(title):\n    return "-".join(title.lower().split())'
     second = 'import re\n\ndef slug(title):\n    return "-".join(re.findall(r"\\w+", title.lower()))'
 
@@ -132,11 +131,15 @@ def offline_graph() -> Machine[Job]:
         return '{"approved": false, "notes": "Punctuation stays in the slug."}'
 
     plan = '{"steps": ["Lower the case.", "Join the words with hyphens."]}'
-    return graph(*(ScriptedModel(line, repeat=True) for line in (plan, build, review)))
+    return graph(
+        ScriptedModel(plan, repeat=True),
+        ScriptedModel(build, repeat=True),
+        ScriptedModel(review, repeat=True),
+    )
 
 
 @after
-def show(t: Move) -> None:
+def show(t: Transition[Job]) -> None:
     print(f"{t.source} --{t.event}--> {t.target}")
 
 
@@ -158,7 +161,11 @@ if __name__ == "__main__":
     parser.add_argument("--journal", metavar="FILE", help="keep the run here; one that exists is resumed")
     options = parser.parse_args()
     try:
-        machine = graph(*[model_named(options.model)] * 3) if options.model else offline_graph()
+        if options.model:
+            model = model_named(options.model)
+            machine = graph(model, model, model)
+        else:
+            machine = offline_graph()
         anyio.run(main, machine, options.task, options.journal)
     except ReactorError as error:
         sys.exit(str(error))

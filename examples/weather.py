@@ -1,4 +1,4 @@
-"""An agent in a host program: streamed text, a Stop in mid-tool, and a conversation that goes on."""
+"""An agent in a host program: streamed text, an interrupt during a tool, and a conversation that goes on."""
 
 import asyncio
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from reactor import BuildError, Message, Model, ModelError, ModelRequest, Summary, Usage, UserMessage
+from reactor.core.limits import is_amount
 
 __all__ = ["compact_with"]
 
@@ -18,7 +19,7 @@ Answer with the notes alone."""
 HEADING = "Notes on the earlier part of this conversation:\n\n"
 BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1500
-SHORTEST_PART = 500
+MIN_PART_CHARS = 500
 
 
 def compact_with(
@@ -34,69 +35,93 @@ def compact_with(
         instructions: What the model is told about writing a summary.
     """
     if not callable(model):
-        raise BuildError(f"compact_with takes a model, not {type(model).__name__}")
-    if not (isinstance(threshold, int) and threshold > 0):
-        raise BuildError(f"compact_with: threshold is a whole number of tokens above 0, not {threshold!r}")
-    kept = threshold // 5 if keep is None else keep
-    if not (isinstance(kept, int) and 0 <= kept < threshold):
-        raise BuildError(f"compact_with: keep is a whole number of tokens below threshold, not {keep!r}")
+        raise BuildError(f"compact_with: model must be an async callable, got {type(model).__name__}")
+    if not (is_amount(threshold, fractional=False) or threshold is True):
+        raise BuildError(
+            f"compact_with: threshold must be a whole number of tokens above 0, got {threshold!r}"
+        )
+    keep_tokens = threshold // 5 if keep is None else keep
+    if not (isinstance(keep_tokens, int) and 0 <= keep_tokens < threshold):
+        raise BuildError(f"compact_with: keep must be a whole number of tokens below threshold, got {keep!r}")
 
     async def compact(request: ModelRequest, why: str) -> Summary | None:
-        messages, routine = request.messages, why == "step"
-        if not messages or (routine and _request_tokens(request) < threshold):
+        messages = request.messages
+        if not messages:
             return None
-        first = int(messages[0].source == "summary")
-        sizes = [_tokens(message) for message in messages]
-        upto = _cut(messages, sizes, min(kept, sum(sizes) // 2), keep_last_step=routine and kept > 0)
-        # Just after a compaction the last reply's usage still counts what is gone, and long instructions
-        # always count. Neither may buy a new summary at every step.
-        if upto <= first or (routine and first and sum(sizes[first:upto]) < (threshold - kept) // 4):
+        # The agent calls this before every step, and also when it needs a summary, as after an overflow.
+        is_optional = why == "step"
+        if is_optional and _request_tokens(request) < threshold:
             return None
-        notes = messages[0].text.removeprefix(HEADING) if first else ""
-        blank = ModelRequest(instructions, stream=request.stream)
-        transcript = "\n".join(map(_line, messages[first:upto]))
-        text, usage = await _summarise(model, blank, notes, transcript, threshold * BYTES_PER_TOKEN)
-        return Summary(HEADING + text, upto, usage)
+
+        # `messages[start:end]` are summarised. An earlier summary is not among them: it is the first draft.
+        has_summary = messages[0].source == "summary"
+        start = 1 if has_summary else 0
+        sizes = [_message_tokens(message) for message in messages]
+        budget = min(keep_tokens, sum(sizes) // 2)
+        end = _first_kept_index(messages, sizes, budget, keep_last_step=is_optional and keep_tokens > 0)
+        if end <= start:
+            return None
+        # A request can stay over the threshold after a compaction: the last reply's usage still counts
+        # what is gone, and long instructions always count. That must not cause a summary at every step.
+        if is_optional and has_summary and sum(sizes[start:end]) < (threshold - keep_tokens) // 4:
+            return None
+
+        notes = messages[0].text.removeprefix(HEADING) if has_summary else ""
+        template = ModelRequest(instructions, stream=request.stream)
+        transcript = "\n".join(map(_transcript_line, messages[start:end]))
+        text, usage = await _summarise(model, template, notes, transcript, threshold * BYTES_PER_TOKEN)
+        return Summary(HEADING + text, end, usage)
 
     return compact
 
 
-def _tokens(message: Message) -> int:
-    blocks = len(msgspec.json.encode(message.blocks)) if message.role == "assistant" else 0
-    return max(len(_line(message).encode()), blocks) // BYTES_PER_TOKEN + TOKENS_PER_IMAGE * len(
-        message.images
-    )
+def _message_tokens(message: Message) -> int:
+    """An estimate, from the size of the message or, if they are larger, of its opaque blocks."""
+    size = len(_transcript_line(message).encode())
+    if message.role == "assistant":
+        size = max(size, len(msgspec.json.encode(message.blocks)))
+    return size // BYTES_PER_TOKEN + TOKENS_PER_IMAGE * len(message.images)
 
 
 def _request_tokens(request: ModelRequest) -> int:
-    """The provider's own count at the last reply, and an estimate of what has come since."""
+    """The provider's own count at the last reply, plus an estimate of what has come since."""
     tokens = 0
     for message in reversed(request.messages):
         if message.role == "assistant" and message.usage and message.usage.input_tokens:
             return tokens + message.usage.total_tokens
-        tokens += _tokens(message)
-    preamble = [request.instructions, *((t.name, t.description, t.parameters) for t in request.tools)]
-    return tokens + len(msgspec.json.encode(preamble)) // BYTES_PER_TOKEN
+        tokens += _message_tokens(message)
+    tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
+    return tokens + len(msgspec.json.encode([request.instructions, *tools])) // BYTES_PER_TOKEN
 
 
-def _cut(messages: Sequence[Message], sizes: list[int], room: int, keep_last_step: bool) -> int:
-    """How many messages to summarise. A call stays with its results, and an unanswered message stays."""
-    cut, answered = len(messages), False
+def _first_kept_index(
+    messages: Sequence[Message], sizes: list[int], budget: int, keep_last_step: bool
+) -> int:
+    """Where to split the conversation: as early as leaves at most `budget` tokens after the split.
+
+    The split never falls between a call and its results. Whatever the budget, the user's messages at the
+    end are kept, since they have no answer yet. With `keep_last_step`, so is a reply at the end and its
+    results, which the model has not read yet.
+    """
+    split = len(messages)
+    only_user_messages = True
     for index in reversed(range(len(messages))):
         role = messages[index].role
-        room -= sizes[index]
-        unread = cut == len(messages) and keep_last_step
-        answered = answered or role != "user"
-        if room < 0 and answered and not unread:
+        budget -= sizes[index]
+        if role != "user":
+            only_user_messages = False
+        nothing_kept_yet = split == len(messages)
+        must_keep = only_user_messages or (keep_last_step and nothing_kept_yet)
+        if budget < 0 and not must_keep:
             break
         if role != "tool":
-            cut = index
-    return cut
+            split = index
+    return split
 
 
-def _line(message: Message) -> str:
-    """JSON, so that no text can pose as another message."""
-    facts = {
+def _transcript_line(message: Message) -> str:
+    """The message as one line of JSON, so that no text can pose as another message."""
+    fields = {
         "role": message.role,
         "source": message.source,
         "tool": message.name if message.role == "tool" else None,
@@ -105,27 +130,38 @@ def _line(message: Message) -> str:
         "calls": [{"tool": call.name, "arguments": call.arguments} for call in message.tool_calls],
         "images": len(message.images),
     }
-    return msgspec.json.encode({key: value for key, value in facts.items() if value}).decode()
+    return msgspec.json.encode({key: value for key, value in fields.items() if value}).decode()
 
 
 async def _summarise(
-    model: Model, blank: ModelRequest, notes: str, transcript: str, longest: int
+    model: Model, template: ModelRequest, notes: str, transcript: str, max_chars: int
 ) -> tuple[str, Usage | None]:
-    """Fold the transcript into the notes, in parts that shrink until the model can take them."""
+    """Fold the transcript into the notes, one part at a time. A part that overflows the model is halved."""
     usage = None
     while transcript:
-        end = len(transcript) if len(transcript) <= longest else transcript.rfind("\n", 0, longest) + 1
-        part = transcript[: end or longest]
+        part = _first_part(transcript, max_chars)
         prompt = f"Notes so far:\n{notes or '(none)'}\n\nTranscript:\n{part}"
         try:
-            reply = await model(blank.replace(messages=[UserMessage(prompt)]))
+            reply = await model(template.replace(messages=[UserMessage(prompt)]))
         except ModelError as error:
-            if not error.overflow or len(part) <= SHORTEST_PART:
+            if not error.overflow or len(part) <= MIN_PART_CHARS:
                 raise
-            longest = len(part) // 2
+            max_chars = len(part) // 2
             continue
-        if not (notes := reply.text.strip()):
+        notes = reply.text.strip()
+        if not notes:
             raise ModelError("the model wrote an empty summary", retryable=True)
-        usage = reply.usage + usage if reply.usage else usage
+        if reply.usage:
+            usage = reply.usage + usage
         transcript = transcript[len(part) :]
     return notes, usage
+
+
+def _first_part(transcript: str, max_chars: int) -> str:
+    """As many whole lines as fit in `max_chars` or, if the first is too long, the start of it."""
+    if len(transcript) <= max_chars:
+        return transcript
+    last_newline = transcript.rfind("\n", 0, max_chars)
+    if last_newline == -1:
+        return transcript[:max_chars]
+    return transcript[: last_newline + 1]

@@ -1,1 +1,1 @@
-"""Adapters that mark another library's loop for `reactor.track()`. Import the one for your library."""
+"""Adapters that report another library's agent loop to `reactor.track()`. Import the one for your library."""

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from reactor import Reply, ToolCall, ToolError, ToolResult, TrackedTurn, Usage
-from reactor_handlers.adapters.requests import added_instructions
+from reactor_handlers.adapters.instructions import added_instructions
 from reactor_handlers.extras import needs_extra
 
 with needs_extra("langgraph"):
@@ -18,7 +18,9 @@ with needs_extra("langgraph"):
 
 __all__ = ["Tracking"]
 
-_Outcome = ToolMessage | Command[Any]
+_ToolOutput = ToolMessage | Command[Any]
+# Calls the model, given the instructions that hooks set and the messages to add to the request.
+_CallModel = Callable[[str, list[BaseMessage]], Awaitable[ModelResponse[Any]]]
 
 
 class Tracking(AgentMiddleware[Any, Any, Any]):
@@ -28,89 +30,121 @@ class Tracking(AgentMiddleware[Any, Any, Any]):
     """
 
     async def ask(self, model: Runnable[Any, Any], messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-        """Call a chat model as a tracked step. Returns the messages to add to the graph's state."""
+        """Call a chat model as a tracked step.
 
-        async def request(instructions: str, added: list[BaseMessage]) -> ModelResponse[Any]:
-            first = [SystemMessage(instructions)] if instructions else []
-            return ModelResponse([await model.ainvoke([*first, *messages, *added])])
+        Args:
+            model: The chat model, with its tools bound.
+            messages: The conversation so far.
 
-        return (await _answer(request)).result
+        Returns:
+            The messages to add to the graph's state: any answers that hooks denied, each followed by the
+            hook's feedback, and then the reply.
+        """
+
+        async def call_model(instructions: str, added: list[BaseMessage]) -> ModelResponse[Any]:
+            system = [SystemMessage(instructions)] if instructions else []
+            return ModelResponse([await model.ainvoke([*system, *messages, *added])])
+
+        response = await _step_until_accepted(call_model)
+        return response.result
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        async def again(instructions: str, added: list[Any]) -> ModelResponse[Any]:
-            changed = request.override(messages=[*request.messages, *added]) if added else request
+        """Run a model call as a tracked step. LangChain calls this.
+
+        Args:
+            request: LangChain's request.
+            handler: Sends a request to the model.
+        """
+
+        async def call_model(instructions: str, added: list[Any]) -> ModelResponse[Any]:
+            changed = request
+            if added:
+                changed = changed.override(messages=[*request.messages, *added])
             if instructions:
-                whole = "\n\n".join(filter(None, [request.system_prompt, instructions]))
-                changed = changed.override(system_message=SystemMessage(whole))
+                system_prompt = "\n\n".join(filter(None, [request.system_prompt, instructions]))
+                changed = changed.override(system_message=SystemMessage(system_prompt))
             return await handler(changed)
 
-        return await _answer(again)
+        return await _step_until_accepted(call_model)
 
     async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Outcome]]
-    ) -> _Outcome:
-        asked = request.tool_call
-        call = ToolCall(asked["id"] or "", asked["name"], asked["args"])
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolOutput]]
+    ) -> _ToolOutput:
+        """Run a tool call as a tracked one. LangChain, or a `ToolNode`, calls this.
+
+        Args:
+            request: LangChain's request, which holds the call.
+            handler: Runs the tool.
+        """
+        original = request.tool_call
+        call = ToolCall(original["id"] or "", original["name"], original["args"])
         try:
             async with TrackedTurn.current().tool_call(call) as use:
-                outcome = await handler(request.override(tool_call={**asked, "args": use.arguments}))
-                message = _tool_message(outcome, call)
+                output = await handler(request.override(tool_call={**original, "args": use.arguments}))
+                message = _find_tool_message(output, call)
                 failed = message is not None and message.status == "error"
                 text = str(message.text) if message else ""
                 use.provide(ToolResult(text=text, status="error" if failed else "ok"))
-        except ToolError as refusal:
-            return ToolMessage(str(refusal), tool_call_id=call.id, name=call.name, status="error")
-        if message and use.result.text != text:
+        except ToolError as error:  # It was denied, or timed out.
+            return ToolMessage(str(error), tool_call_id=call.id, name=call.name, status="error")
+        if message and use.result.text != text:  # A hook replaced the result.
             message.content = use.result.text
-        return outcome
+        return output
 
 
-async def _answer(
-    request: Callable[[str, list[BaseMessage]], Awaitable[ModelResponse[Any]]],
-) -> ModelResponse[Any]:
-    """Take steps until one gives a reply that hooks let stand. The table's limits end the loop."""
+async def _step_until_accepted(call_model: _CallModel) -> ModelResponse[Any]:
+    """Take model steps until hooks accept a reply. The turn's limits end the loop if they never do."""
     turn = TrackedTurn.current()
     added: list[BaseMessage] = []
     while True:
         try:
             async with turn.model_step() as step:
-                response = await request(added_instructions(turn, step), added)
+                response = await call_model(added_instructions(turn, step), added)
                 message = next(each for each in response.result if isinstance(each, AIMessage))
-                typed = response.structured_response is not None and bool(message.tool_calls)
-                step.provide(said := _reply(message, typed))
-        except TimeoutError:
+                is_typed_answer = response.structured_response is not None and bool(message.tool_calls)
+                original = _as_reply(message, is_typed_answer)
+                step.provide(original)
+        except TimeoutError:  # The step timed out, and a retry is allowed.
             continue
-        if step.reply.text != said.text or step.reply.tool_calls != said.tool_calls:
-            calls = [{"id": c.id, "name": c.name, "args": c.arguments} for c in step.reply.tool_calls]
-            kept = AIMessage(
-                step.reply.text, tool_calls=calls, id=message.id, usage_metadata=message.usage_metadata
-            )
-            response = ModelResponse([kept])
+        if step.reply.text != original.text or step.reply.tool_calls != original.tool_calls:
+            response = ModelResponse([_as_message(step.reply, replacing=message)])
         added += response.result
         if step.feedback is None:
             return dataclasses.replace(response, result=added)
         added.append(HumanMessage(step.feedback))
 
 
-def _reply(message: AIMessage, typed: bool) -> Reply:
-    """A typed answer comes as a call, but to the table it is the answer."""
-    used = message.usage_metadata
-    usage = Usage(used["input_tokens"], used["output_tokens"]) if used else None
-    if typed:
+def _as_reply(message: AIMessage, is_typed_answer: bool) -> Reply:
+    """LangChain gets a typed answer as a tool call. To Reactor it is the reply's text, with no call."""
+    usage = None
+    if message.usage_metadata:
+        usage = Usage(message.usage_metadata["input_tokens"], message.usage_metadata["output_tokens"])
+    if is_typed_answer:
         return Reply(json.dumps(message.tool_calls[0]["args"]), usage=usage)
     calls = tuple(ToolCall(call["id"] or "", call["name"], call["args"]) for call in message.tool_calls)
     return Reply(str(message.text), calls, usage, message.response_metadata.get("model_name"))
 
 
-def _tool_message(outcome: object, call: ToolCall) -> ToolMessage | None:
-    """The call's answer, which a tool may put inside a command, or a list of them."""
-    if isinstance(outcome, ToolMessage):
-        return outcome if outcome.tool_call_id == call.id else None
-    if isinstance(outcome, Command):
-        return _tool_message(outcome.update, call)
-    parts = outcome.values() if isinstance(outcome, dict) else outcome if isinstance(outcome, list) else ()
-    return next(filter(None, (_tool_message(part, call) for part in parts)), None)
+def _as_message(reply: Reply, replacing: AIMessage) -> AIMessage:
+    calls = [{"id": call.id, "name": call.name, "args": call.arguments} for call in reply.tool_calls]
+    return AIMessage(reply.text, tool_calls=calls, id=replacing.id, usage_metadata=replacing.usage_metadata)
+
+
+def _find_tool_message(output: object, call: ToolCall) -> ToolMessage | None:
+    """The message that answers a call. A tool may return it inside a `Command`, or a list of them."""
+    if isinstance(output, ToolMessage):
+        return output if output.tool_call_id == call.id else None
+    if isinstance(output, Command):
+        return _find_tool_message(output.update, call)
+    if isinstance(output, dict):
+        output = list(output.values())
+    if isinstance(output, list):
+        for item in output:
+            message = _find_tool_message(item, call)
+            if message is not None:
+                return message
+    return None

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from reactor import Reply, ToolCall, ToolError, ToolResult, TrackedTurn, Usage
-from reactor_handlers.adapters.requests import added_instructions
+from reactor_handlers.adapters.instructions import added_instructions
 from reactor_handlers.extras import needs_extra
 
 with needs_extra("pydantic-ai"):
@@ -31,30 +31,55 @@ __all__ = ["Tracking"]
 
 
 class Tracking(AbstractCapability[Any]):
-    """A capability: `Agent(model, capabilities=[Tracking()])`. Run that agent inside `tracker.turn()`."""
+    """A capability: `Agent(model, capabilities=[Tracking()])`. Run that agent inside `tracker.turn()`.
+
+    Only Pydantic AI calls its methods.
+    """
 
     def __init__(self) -> None:
+        # By call id, from a call's validation until it runs, in case a hook replaces its arguments.
         self._validators: dict[str, WrapToolValidateHandler] = {}
 
     async def for_run(self, ctx: RunContext[Any]) -> "Tracking":
+        """A new instance for each run, so that runs share no state.
+
+        Args:
+            ctx: Pydantic AI's context for the run.
+        """
         return Tracking()
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
-        turn, parameters = TrackedTurn.current(), request_context.model_request_parameters
+        """Run a model request as a tracked step.
+
+        Args:
+            ctx: Pydantic AI's context for the run.
+            request_context: The request. Instructions that hooks set are added to it.
+            handler: Sends a request to the model.
+
+        Returns:
+            The response, with any changes that hooks made.
+
+        Raises:
+            ModelRetry: A hook denied the answer.
+        """
+        turn = TrackedTurn.current()
+        parameters = request_context.model_request_parameters
         async with turn.model_step() as step:
-            if added := added_instructions(turn, step):
-                parts = [*(parameters.instruction_parts or ()), InstructionPart(added, dynamic=True)]
+            instructions = added_instructions(turn, step)
+            if instructions:
+                parts = [*(parameters.instruction_parts or ()), InstructionPart(instructions, dynamic=True)]
                 request_context.model_request_parameters = dataclasses.replace(
                     parameters, instruction_parts=parts
                 )
             response = await handler(request_context)
-            output = _output_call(response, {tool.name for tool in parameters.output_tools})
-            step.provide(said := _reply(response, output))
+            output_call = _output_call(response, {tool.name for tool in parameters.output_tools})
+            original = _as_reply(response, output_call)
+            step.provide(original)
         if step.feedback is not None:
             raise ModelRetry(step.feedback)
-        return _as_kept(response, output, said, step.reply)
+        return _with_changes(response, output_call, original, step.reply)
 
     async def wrap_tool_validate(
         self,
@@ -65,11 +90,20 @@ class Tracking(AbstractCapability[Any]):
         args: str | dict[str, Any],
         handler: WrapToolValidateHandler,
     ) -> dict[str, Any]:
-        self._validators[call.tool_call_id] = handler  # For arguments that a hook replaces.
+        """Validate a call's arguments. If they are invalid, record an `error` result for the call.
+
+        Args:
+            ctx: Pydantic AI's context for the run.
+            call: The call.
+            tool_def: The tool's definition.
+            args: The arguments, as the model gave them.
+            handler: Validates arguments.
+        """
+        self._validators[call.tool_call_id] = handler
         try:
             return await handler(args)
         except (ValidationError, ModelRetry, ToolFailed) as error:
-            TrackedTurn.current().skip(_call(call), str(error))
+            TrackedTurn.current().skip(_as_tool_call(call), str(error))
             raise
 
     async def wrap_tool_execute(
@@ -81,61 +115,98 @@ class Tracking(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        validate, asked = self._validators.pop(call.tool_call_id), _call(call)
-        value, failure = None, None
+        """Run a tool call as a tracked one.
+
+        Args:
+            ctx: Pydantic AI's context for the run.
+            call: The call.
+            tool_def: The tool's definition.
+            args: The validated arguments.
+            handler: Runs the tool.
+
+        Returns:
+            The tool's own value, or the text that a hook replaced it with.
+
+        Raises:
+            ToolFailed: The call was denied or timed out, or a hook replaced the tool's error.
+        """
+        validate = self._validators.pop(call.tool_call_id)
+        original = _as_tool_call(call)
+        value = None
+        failure = None
         try:
-            async with TrackedTurn.current().tool_call(asked) as use:
+            async with TrackedTurn.current().tool_call(original) as use:
                 try:
-                    if use.arguments != asked.arguments:
+                    if use.arguments != original.arguments:
                         args = await validate(use.arguments)
                     value = await handler(args)
-                    text = _text(call, value)
+                    text = _result_text(call, value)
                 except (ValidationError, ModelRetry, ToolFailed, ToolRetryError, ToolFailedError) as error:
-                    text, failure = str(error), error
+                    # Pydantic AI shows these to the model, so each is a result that hooks must see first.
+                    failure = error
+                    text = str(error)
                 use.provide(ToolResult(text=text, status="error" if failure else "ok"))
-        except ToolError as refusal:
-            raise ToolFailed(str(refusal)) from None
+        except ToolError as error:
+            raise ToolFailed(str(error)) from None
+
+        if use.result.text != text:  # A hook replaced the result.
+            if failure:
+                raise ToolFailed(use.result.text)
+            return use.result.text
         if failure:
-            raise failure if use.result.text == text else ToolFailed(use.result.text)
-        return value if use.result.text == text else use.result.text
+            raise failure
+        return value
 
 
-def _call(part: ToolCallPart) -> ToolCall:
+def _as_tool_call(part: ToolCallPart) -> ToolCall:
     return ToolCall(part.tool_call_id, part.tool_name, part.args_as_dict())
 
 
-def _text(call: ToolCallPart, value: Any) -> str:
+def _result_text(call: ToolCallPart, value: Any) -> str:
+    """The text that Pydantic AI would show the model for a tool's value."""
     content = value.return_value if isinstance(value, ToolReturn) else value
     return ToolReturnPart(call.tool_name, content, call.tool_call_id).model_response_str()
 
 
 def _output_call(response: ModelResponse, output_tools: set[str]) -> ToolCallPart | None:
-    """A typed answer comes as a call, but to the table it is the answer."""
+    """The call that holds a typed answer, if the response calls no other kind of tool."""
     calls = response.tool_calls
-    return calls[0] if calls and all(call.tool_name in output_tools for call in calls) else None
+    if calls and all(call.tool_name in output_tools for call in calls):
+        return calls[0]
+    return None
 
 
-def _reply(response: ModelResponse, output: ToolCallPart | None) -> Reply:
-    used = response.usage
-    return Reply(
-        output.args_as_json_str() if output else response.text or "",
-        () if output else tuple(map(_call, response.tool_calls)),
-        Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens),
-        response.model_name,
-        stop_reason=response.finish_reason,
+def _as_reply(response: ModelResponse, output_call: ToolCallPart | None) -> Reply:
+    """Pydantic AI gets a typed answer as a tool call. To Reactor it is the reply's text, with no call."""
+    calls: tuple[ToolCall, ...] = ()
+    if output_call:
+        text = output_call.args_as_json_str()
+    else:
+        text = response.text or ""
+        calls = tuple(map(_as_tool_call, response.tool_calls))
+    counts = response.usage
+    usage = Usage(
+        counts.input_tokens, counts.output_tokens, counts.cache_read_tokens, counts.cache_write_tokens
     )
+    return Reply(text, calls, usage, response.model_name, stop_reason=response.finish_reason)
 
 
-def _as_kept(response: ModelResponse, output: ToolCallPart | None, said: Reply, kept: Reply) -> ModelResponse:
-    """The response, with whatever hooks changed in it."""
+def _with_changes(
+    response: ModelResponse, output_call: ToolCallPart | None, original: Reply, changed: Reply
+) -> ModelResponse:
+    """The response, with the changes that hooks made to its reply. Other parts, such as thinking, stay."""
     parts = list(response.parts)
-    if output and kept.text != said.text:
-        parts[parts.index(output)] = dataclasses.replace(output, args=kept.text)
-    elif kept.text != said.text:
-        parts = [part for part in parts if not isinstance(part, TextPart | ToolCallPart)]
-        parts += [TextPart(kept.text)] if kept.text else []
-        parts += response.tool_calls
-    if kept.tool_calls != said.tool_calls:
+    if changed.text != original.text:
+        if output_call:
+            parts[parts.index(output_call)] = dataclasses.replace(output_call, args=changed.text)
+        else:
+            parts = [part for part in parts if not isinstance(part, TextPart | ToolCallPart)]
+            if changed.text:
+                parts.append(TextPart(changed.text))
+            parts += response.tool_calls
+    if changed.tool_calls != original.tool_calls:
         parts = [part for part in parts if not isinstance(part, ToolCallPart)]
-        parts += [ToolCallPart(call.name, call.arguments, call.id) for call in kept.tool_calls]
-    return response if parts == list(response.parts) else dataclasses.replace(response, parts=parts)
+        parts += [ToolCallPart(call.name, call.arguments, call.id) for call in changed.tool_calls]
+    if parts == list(response.parts):
+        return response
+    return dataclasses.replace(response, parts=parts)

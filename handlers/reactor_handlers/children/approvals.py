@@ -1,4 +1,4 @@
-"""Where the approvals of a plain machine's children wait, since a machine has no session to list them in."""
+"""Holds the approvals of a plain machine's child agents, since a machine has no session to list them in."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from reactor import Approval, Deny, did_you_mean
 
 
 @dataclasses.dataclass
-class _Question:
+class _PendingApproval:
     approval: Approval
     answered: anyio.Event
     answer: Deny | bool = False
@@ -17,52 +17,70 @@ class _Question:
 class Approvals:
     """An approver that holds each approval until the host answers it. One can serve many runs.
 
-    It stores nothing: a waiting approval is in the child's journal, and is listed again, under the same id,
-    when the run is reopened. An id starts with its run's id.
+    Pass it as `as_execute(approver=...)`. Children call it, and the host calls `approve` or `deny`.
+
+    It writes nothing to disk. A waiting approval is in the child's journal, and is listed again, under the
+    same id, when the run is reopened. An id starts with its run's id.
     """
 
     def __init__(self) -> None:
-        self._questions: dict[str, _Question] = {}
-        self._arrival: anyio.Event | None = None
+        self._pending: dict[str, _PendingApproval] = {}
+        self._arrived: anyio.Event | None = None  # Made by `next`, because an event needs a running loop.
 
     @property
     def waiting(self) -> list[Approval]:
         """The calls that wait for `approve` or `deny`, oldest first."""
-        return [each.approval for each in self._questions.values() if not each.answered.is_set()]
+        return [each.approval for each in self._pending.values() if not each.answered.is_set()]
 
     async def next(self) -> Approval:
-        """The oldest approval that waits, once there is one."""
+        """Wait until some approval is waiting, and return the oldest."""
         while not self.waiting:
-            self._arrival = self._arrival or anyio.Event()
-            await self._arrival.wait()
+            if self._arrived is None:
+                self._arrived = anyio.Event()
+            await self._arrived.wait()
         return self.waiting[0]
 
     async def approve(self, id: str) -> None:
-        """Let a call run. Raises `LookupError` if none that waits has this id."""
+        """Let a call run.
+
+        Args:
+            id: The approval's id.
+
+        Raises:
+            LookupError: No waiting approval has this id.
+        """
         await self._answer(id, True)
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
-        """Give a call a `denied` result. Raises `LookupError` if none that waits has this id."""
+        """Give a call a `denied` result.
+
+        Args:
+            id: The approval's id.
+            reason: What the child's model is told.
+
+        Raises:
+            LookupError: No waiting approval has this id.
+        """
         await self._answer(id, Deny(reason))
 
     async def __call__(self, approval: Approval) -> Deny | bool:
-        question = self._questions[approval.id] = _Question(approval, anyio.Event())
-        if self._arrival:
-            self._arrival.set()
-            self._arrival = None
+        pending = _PendingApproval(approval, anyio.Event())
+        self._pending[approval.id] = pending
+        if self._arrived is not None:
+            self._arrived.set()
+            self._arrived = None
         try:
-            await question.answered.wait()
+            await pending.answered.wait()
         finally:
-            if self._questions.get(approval.id) is question:
-                del self._questions[approval.id]
-        return question.answer
+            if self._pending.get(approval.id) is pending:  # A reopened run may have asked again.
+                del self._pending[approval.id]
+        return pending.answer
 
     async def _answer(self, id: str, answer: Deny | bool) -> None:
-        question = self._questions.get(id)
-        if question is None or question.answered.is_set():
-            raise LookupError(
-                f"no approval {id!r} is waiting{did_you_mean(id, [a.id for a in self.waiting])}"
-            )
-        question.answer = answer
-        question.answered.set()
+        pending = self._pending.get(id)
+        if pending is None or pending.answered.is_set():
+            waiting_ids = [approval.id for approval in self.waiting]
+            raise LookupError(f"no approval {id!r} is waiting{did_you_mean(id, waiting_ids)}")
+        pending.answer = answer
+        pending.answered.set()
         await anyio.lowlevel.checkpoint()

@@ -1,13 +1,12 @@
-"""An agent as a state's work, in a machine of the user's own."""
+"""An agent as a state's `execute`, in a machine of the user's own."""
 
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import anyio
 from msgspec.structs import replace
 
 from reactor import Agent, Approval, BuildError, Deny, Event, Result, Transition, Usage
+from reactor.calling import call_sync_or_async
 from reactor_handlers.children.running import checked_child, child_id, run_child
 
 T = TypeVar("T")
@@ -35,35 +34,36 @@ def as_execute(
         deps: What the child's tools and hooks see as `ctx.deps`.
         approver: Answers the child's approvals: a function as for a session, or an `Approvals`. With none,
             a call that needs approval is denied.
-        on_usage: Told of tokens as they are spent, even by a turn that is then stopped. A reopened child
-            first tells of all that it had spent.
+        on_usage: Called with tokens as they are spent, even in a turn that is then stopped. For a reopened
+            child, it is first called with all that the child had already spent.
     """
     child = checked_child(agent)
-    for role, given in (("prompt", prompt), ("event", event)):
-        if not (isinstance(given, str) or callable(given)):
-            raise BuildError(f"as_execute: {role} is text or a function, not {type(given).__name__}")
+    for name, value in (("prompt", prompt), ("event", event)):
+        if not (isinstance(value, str) or callable(value)):
+            raise BuildError(f"as_execute: {name} must be text or a function, got {type(value).__name__}")
 
     async def execute(t: Transition[Any]) -> Event:
         async def ask(approval: Approval) -> Any:
             if approver is None:
                 return Deny(f"This call needs approval ({approval.reason}), and nobody can give it.")
+            # One approver may serve many children, so the id says which child asks.
             via = child_id(t.work)
-            return await _answer(approver, replace(approval, id=f"{via}/{approval.id}", via=via))
+            return await call_sync_or_async(
+                approver, (replace(approval, id=f"{via}/{approval.id}", via=via),)
+            )
 
         text = prompt if isinstance(prompt, str) else prompt(t)
-        result = (await run_child(child, text, t.work, deps=deps, approver=ask, on_usage=on_usage)).check()
-        chosen = event if isinstance(event, str) else event(result)
-        if not (isinstance(chosen, str | Event) and chosen):
-            raise TypeError(f"the event for {child.name}'s answer is a name or an Event, not {chosen!r}")
-        return Event(chosen, result.output) if isinstance(chosen, str) else chosen
+        result = await run_child(child, text, t.work, deps=deps, approver=ask, on_usage=on_usage)
+        result.check()
+
+        next_event = event if isinstance(event, str) else event(result)
+        if not (isinstance(next_event, str | Event) and next_event):
+            raise TypeError(
+                f"the event for {child.name}'s answer must be a name or an Event, got {next_event!r}"
+            )
+        if isinstance(next_event, str):
+            return Event(next_event, result.output)
+        return next_event
 
     execute.__name__ = child.name
     return execute
-
-
-async def _answer(approver: Callable[[Approval], Any], approval: Approval) -> Any:
-    """A sync approver may block on a person, so it runs in a thread."""
-    if inspect.iscoroutinefunction(approver) or inspect.iscoroutinefunction(type(approver).__call__):
-        return await approver(approval)
-    said = await anyio.to_thread.run_sync(approver, approval, abandon_on_cancel=True)
-    return await said if inspect.isawaitable(said) else said

@@ -1,4 +1,4 @@
-"""One turn of a child agent, tied to the piece of its parent's work that it runs in."""
+"""Runs one turn of a child agent inside a job of its parent: a tool call, or a state's `execute`."""
 
 import contextlib
 import dataclasses
@@ -13,16 +13,18 @@ T = TypeVar("T")
 
 
 def checked_child(agent: Agent[T]) -> Agent[T]:
+    """The agent, if it can be a child. Raises `BuildError` if it cannot."""
     if not isinstance(agent, Agent):
-        raise BuildError(f"a child is an Agent, not {type(agent).__name__}")
-    if hosts := [tool.name for tool in agent.tools if tool.run is None]:
-        raise BuildError(f"{agent.name} cannot be a child: no host would run its tool {hosts[0]}")
+        raise BuildError(f"a child must be an Agent, got {type(agent).__name__}")
+    for tool in agent.tools:
+        if tool.run is None:
+            raise BuildError(f"{agent.name} cannot be a child: no host would run its tool {tool.name}")
     return agent
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parent:
-    """A state's `execute`, which has no session to charge."""
+class _ExecuteParent:
+    """The `parent` of a session that runs in a state's `execute`. Its tokens are reported to `on_usage`."""
 
     work: Work
     on_usage: Callable[[Usage], object] | None
@@ -37,6 +39,7 @@ class _Parent:
 
 
 def child_id(work: RunContext | Work) -> str:
+    """The child's session id. It is the same after a crash, so the child finds its journal again."""
     return f"{work.session_id}/{work.key}"
 
 
@@ -49,21 +52,23 @@ async def run_child(
     approver: Callable[[Approval], Any],
     on_usage: Callable[[Usage], object] | None = None,
 ) -> Result[T]:
-    """Run the turn, or go on with it. If the journal holds its end already, nothing runs."""
-    parent = work if isinstance(work, RunContext) else _Parent(work, on_usage)
+    """Run the child's turn, or resume it. If the journal shows that it has ended, just return its result."""
+    parent = work if isinstance(work, RunContext) else _ExecuteParent(work, on_usage)
     async with agent.session(
         journal=work.journal, id=child_id(work), deps=deps, approver=approver, parent=parent
     ) as session:
         try:
-            return await (await session.send(text, id="task")).result()
+            # The id is fixed, so sending again after a crash returns the same turn.
+            turn = await session.send(text, id="task")
+            return await turn.result()
         except anyio.get_cancelled_exc_class():
-            if not work.suspended:
-                await _stop(session, agent.limits.cleanup_timeout)
+            if not work.suspended:  # A suspended parent will be resumed, and its child with it.
+                await _interrupt(session, agent.limits.cleanup_timeout)
             raise
 
 
-async def _stop(session: Session[Any], grace: float | None) -> None:
-    """End the turn on the record. Merely closing the session would leave it to be resumed."""
+async def _interrupt(session: Session[Any], cleanup_timeout: float | None) -> None:
+    """End the turn in the journal. Only closing the session would leave the turn to be resumed."""
     session.interrupt("its parent stopped it")
-    with anyio.move_on_after(grace, shield=True), contextlib.suppress(Closed):
+    with anyio.move_on_after(cleanup_timeout, shield=True), contextlib.suppress(Closed):
         await session.wait_until_idle()

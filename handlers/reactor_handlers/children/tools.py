@@ -29,7 +29,7 @@ def as_tool(
         timeout: Seconds for one task, in place of the parent's `tool_timeout`.
         parallel: If false, it runs alone, in call order.
     """
-    # The parent's session holds the question, so its limit is the one that counts.
+    # The child's approvals wait in the parent's session, so only the parent's timeout applies to them.
     limits = dataclasses.replace(checked_child(agent).limits, approval_timeout=None)
     child = agent.replace(limits=limits)
 
@@ -41,13 +41,16 @@ def as_tool(
         """
 
         async def ask_parent(approval: Approval) -> Deny | bool:
-            # A grandchild's approval has its whole path as its id, which keeps cousins apart.
-            return await ctx.ask(replace(approval.call, id=approval.id), approval.reason) or True
+            # Two grandchildren's calls may share an id. Their approvals' ids, which hold their paths, do not.
+            denial = await ctx.ask(replace(approval.call, id=approval.id), approval.reason)
+            if denial:
+                return denial
+            return True
 
         result = await run_child(child, task, ctx, deps=ctx.deps, approver=ask_parent)
         if result.outcome != "done":
-            so_far = f"\nIts last words were: {result.text}" if result.text else ""
-            raise ToolError(f"{child.name} did not finish ({result.outcome}: {result.error}).{so_far}")
+            last_words = f"\nIts last words were: {result.text}" if result.text else ""
+            raise ToolError(f"{child.name} did not finish ({result.outcome}: {result.error}).{last_words}")
         return result.output
 
     return tool(

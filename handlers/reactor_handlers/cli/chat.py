@@ -15,6 +15,8 @@ from reactor_handlers.compaction import compact_with
 from reactor_handlers.mcp import MCPConnection
 from reactor_handlers.models import model_named
 
+_MAX_TOOL_NAME_CHARS = 64
+
 
 @click.command("chat")
 @click.option("--model", "name", required=True, metavar="PROVIDER:NAME", help="The model to talk to.")
@@ -31,32 +33,37 @@ def command(
     PROVIDER is openai (the Responses API), openai-chat (also any compatible server) or anthropic. Keys and
     addresses come from OPENAI_API_KEY, OPENAI_BASE_URL, ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL.
     """
-    model, keyboard = model_named(name), Keyboard(one_message)
+    model = model_named(name)
+    keyboard = Keyboard(one_message)
 
     @contextlib.asynccontextmanager
-    async def opened() -> AsyncIterator[Dialogue]:
+    async def open_dialogue() -> AsyncIterator[Dialogue]:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(model.aclose)
             servers = [await stack.enter_async_context(MCPConnection(server)) for server in mcp]
-            agent = _agent(model, instructions, [server.tools for server in servers])
+            agent = _build_agent(model, instructions, [server.tools for server in servers])
             session = await stack.enter_async_context(agent.session(journal=journal))
             yield Dialogue(session, portal, keyboard, approve_all=yes)
 
     # The session runs in a thread, since line editing and Ctrl-C belong to the main one on every platform.
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(opened()) as dialogue:
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(open_dialogue()) as dialogue:
         dialogue.run()
 
 
-def _agent(model: Model, instructions: str, tools_by_server: Sequence[Sequence[Tool]]) -> Agent[Any]:
+def _build_agent(model: Model, instructions: str, tools_by_server: Sequence[Sequence[Tool]]) -> Agent[Any]:
     tools: dict[str, Tool] = {}
-    for number, offered in enumerate(tools_by_server, 1):
-        for tool in offered:
-            name = f"server{number}_{tool.name}"[:64] if tool.name in tools else tool.name
+    for number, server_tools in enumerate(tools_by_server, 1):
+        for tool in server_tools:
+            name = tool.name
+            if name in tools:  # An earlier server has a tool of this name.
+                name = f"server{number}_{name}"[:_MAX_TOOL_NAME_CHARS]
             tools[name] = dataclasses.replace(tool, name=name)
 
     @before_tool()
     async def ask_before_changes(call: ToolCall) -> Ask | None:
-        return None if tools[call.name].parallel else Ask("its server does not mark it read-only")
+        if tools[call.name].parallel:  # `MCPConnection` sets this only for read-only tools.
+            return None
+        return Ask("its server does not mark it read-only")
 
     return Agent(
         model,

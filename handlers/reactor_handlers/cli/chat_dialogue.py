@@ -1,4 +1,4 @@
-"""The back and forth of `reactor chat`. Replies go to standard output, and all else to standard error."""
+"""The prompt loop of `reactor chat`. Replies go to standard output, and all else to standard error."""
 
 import concurrent.futures
 import contextlib
@@ -33,11 +33,13 @@ from reactor_handlers.cli.chat_input import Keyboard
 from reactor_handlers.cli.terminal import one_line, printable
 
 T = TypeVar("T")
-_WIDTH = 160
-_RECALLED = 4
-_TROUBLES = {"model_failed": "failed", "model_timeout": "timed out", "stall_timeout": "went silent"}
+_MAX_NOTE_CHARS = 160
+_RECAP_MESSAGES = 4
+_MODEL_FAILURES = {"model_failed": "failed", "model_timeout": "timed out", "stall_timeout": "went silent"}
 _EARLY_STOPS = {
-    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "reached its token limit"),
+    "length": "reached its token limit",
+    "max_tokens": "reached its token limit",
+    "max_output_tokens": "reached its token limit",
     "model_context_window_exceeded": "filled the model's context",
     "refusal": "is a refusal",
     "content_filter": "was stopped by the provider's filter",
@@ -45,36 +47,53 @@ _EARLY_STOPS = {
 
 
 class Dialogue:
-    """Made in the session's thread, as soon as it opens. `run` is called from the main one."""
+    """Reads the user's messages, prints the session's updates, and asks about approvals.
+
+    The session lives in the portal's thread, and this is made there as soon as the session opens. `run` is
+    called on the main thread. It reaches the session only through the portal, except for `interrupt`, which
+    any thread may call.
+    """
 
     def __init__(
         self, session: Session[Any], portal: BlockingPortal, keyboard: Keyboard, *, approve_all: bool
     ) -> None:
-        self._session, self._portal, self._keyboard = session, portal, keyboard
+        self._session = session
+        self._portal = portal
+        self._keyboard = keyboard
         self._approve_all = approve_all
-        self._cursor, self._earlier = session.cursor, session.messages
-        self._unfinished, self._unanswered = session.turn, session.approvals
-        self._mid_line = False
+        self._mid_line = False  # The last thing printed did not end its line.
+
+        # A resumed turn goes on at once, so these are read together, before the session can move.
+        self._cursor = session.cursor
+        self._resumed_messages = session.messages
+        self._resumed_turn = session.turn
+        self._resumed_approvals = session.approvals
 
     def run(self) -> None:
-        """Talk until the input ends."""
-        self._recall()
-        turn, approvals = self._unfinished, self._unanswered
+        """Finish any resumed turns, and then talk until the input ends."""
+        self._print_recap()
+        turn = self._resumed_turn
+        approvals = self._resumed_approvals
         while turn is not None:
             self._note("going on with the unfinished turn")
-            self._follow(turn, approvals)
-            turn, approvals = self._portal.call(lambda: self._session.turn), []
-        while (text := self._next_message()) is not None:
-            self._follow(self._wait(self._session.send, text), [])
+            self._follow_turn(turn, approvals)
+            turn = self._portal.call(lambda: self._session.turn)
+            approvals = []
 
-    def _recall(self) -> None:
-        if self._earlier:
-            self._note(f"resumed after {len(self._earlier)} messages")
-        for message in self._earlier[-_RECALLED:] if self._keyboard.is_terminal else ():
-            said = message.text or ", ".join(map(_spelt, message.tool_calls))
-            self._note(f"{message.role}: {one_line(said, _WIDTH)}")
+        for text in iter(self._read_message, None):
+            self._follow_turn(self._call_in_portal(self._session.send, text), [])
 
-    def _next_message(self) -> str | None:
+    def _print_recap(self) -> None:
+        if self._resumed_messages:
+            self._note(f"resumed after {len(self._resumed_messages)} messages")
+        if not self._keyboard.is_terminal:
+            return
+        for message in self._resumed_messages[-_RECAP_MESSAGES:]:
+            text = message.text or ", ".join(map(_format_call, message.tool_calls))
+            self._note(f"{message.role}: {one_line(text, _MAX_NOTE_CHARS)}")
+
+    def _read_message(self) -> str | None:
+        """The next message, or None at the end of the input. In a terminal, only a second Ctrl-C exits."""
         if self._keyboard.is_terminal:
             with contextlib.suppress(KeyboardInterrupt):
                 return self._keyboard.message()
@@ -86,50 +105,54 @@ class Dialogue:
             click.echo(err=True)
             raise click.exceptions.Exit(130) from None
 
-    def _follow(self, turn: Turn[Any], approvals: Sequence[Approval] | None) -> None:
+    def _follow_turn(self, turn: Turn[Any], approvals: Sequence[Approval] | None) -> None:
+        """Print a turn to its end, asking about the approvals that wait now and any that come."""
         while approvals is not None:
             try:
                 for approval in approvals:
-                    self._settle(approval)
+                    self._ask_for_approval(approval)
             except KeyboardInterrupt:
                 click.echo(err=True)
                 self._session.interrupt()
-            approvals = self._wait(self._show, turn)
-        result = self._wait(turn.result)
+            approvals = self._call_in_portal(self._print_updates, turn)
+
+        result = self._call_in_portal(turn.result)
         if result.outcome == "interrupted":
             self._note("interrupted")
         elif result.outcome != "done":
-            why = result.error if result.outcome == "failed" else f"{result.outcome}: {result.error}"
-            if not self._keyboard.is_terminal:  # The later lines were written for an answer that never came.
-                raise ReactorError(why)
-            self._note(one_line(why))
+            reason = result.error if result.outcome == "failed" else f"{result.outcome}: {result.error}"
+            if not self._keyboard.is_terminal:  # The rest of the piped input assumes that an answer came.
+                raise ReactorError(reason)
+            self._note(one_line(reason))
 
-    def _settle(self, approval: Approval) -> None:
+    def _ask_for_approval(self, approval: Approval) -> None:
         if approval not in self._portal.call(lambda: self._session.approvals):
-            return
+            return  # It has timed out, or its turn has ended.
         agreed: bool | None = True
         if not self._approve_all:
-            self._note(f"needs approval: {printable(_spelt(approval.call))}")
+            self._note(f"needs approval: {printable(_format_call(approval.call))}")
             agreed = self._keyboard.agrees("Run it?")
         if agreed is None:
             self._note("nobody answered; to run such calls without asking, add --yes")
-        with contextlib.suppress(LookupError):  # It timed out while the question stood.
-            self._wait(self._session.approve if agreed else self._session.deny, approval.id)
+        answer = self._session.approve if agreed else self._session.deny
+        with contextlib.suppress(LookupError):  # It timed out while the user was deciding.
+            self._call_in_portal(answer, approval.id)
 
-    def _wait(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        """Run something in the session's thread. Meanwhile, Ctrl-C ends the turn."""
+    def _call_in_portal(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """Run an async function in the session's thread, and wait for it. Meanwhile, Ctrl-C ends the turn."""
         with _on_ctrl_c(self._interrupt):
             future = self._portal.start_task_soon(function, *arguments)
-            while not future.done():  # On Windows, a wait with no timeout hears no signal.
+            while not future.done():  # On Windows, a signal cannot interrupt a wait that has no timeout.
                 concurrent.futures.wait([future], timeout=0.1)
             return future.result()
 
     def _interrupt(self) -> None:
-        self._mid_line = self._mid_line or self._keyboard.is_terminal  # The terminal has shown "^C".
+        if self._keyboard.is_terminal:
+            self._mid_line = True  # The terminal has shown "^C".
         self._session.interrupt()
 
-    async def _show(self, turn: Turn[Any]) -> Sequence[Approval] | None:
-        """Print updates until there is something to ask or, returning None, the turn is over."""
+    async def _print_updates(self, turn: Turn[Any]) -> Sequence[Approval] | None:
+        """Print updates until there are approvals to ask about, and return them. None: the turn is over."""
         async with contextlib.aclosing(self._session.updates(after=self._cursor)) as updates:
             async for update in updates:
                 self._cursor = update.cursor
@@ -137,7 +160,7 @@ class Dialogue:
                 match update:
                     case ApprovalNeeded():
                         return [update.approval]
-                    case Reset():
+                    case Reset():  # Updates were missed, and this gives the current state.
                         return None if turn.done else update.approvals
                     case TurnEnded() if update.turn == turn.id:
                         break
@@ -148,22 +171,23 @@ class Dialogue:
             case TextDelta(text=text) | Reset(text=text) if text:
                 click.echo(printable(text.replace("\r", "")), nl=False)
                 self._mid_line = not text.endswith("\n")
-            case MessageAdded(message=Reply(stop_reason=str(why))) if why in _EARLY_STOPS:
-                self._note(f"the reply {_EARLY_STOPS[why]}")
+            case MessageAdded(message=Reply(stop_reason=str(reason))) if reason in _EARLY_STOPS:
+                self._note(f"the reply {_EARLY_STOPS[reason]}")
             case MessageAdded() | TurnEnded():
                 self._end_line()
             case Retraction():
                 self._note("the unfinished reply above is withdrawn")
             case ToolCalled(call=call):
-                self._note(f"call {one_line(_spelt(call), _WIDTH)}")
+                self._note(f"call {one_line(_format_call(call), _MAX_NOTE_CHARS)}")
             case ToolFinished(result=result):
-                self._note(one_line(f"{result.name} {result.status}: {result.text}", _WIDTH))
-            case Transitioned(event=event, target="THINKING") if event in _TROUBLES:
-                self._note(f"the model {_TROUBLES[event]}; trying again")
+                self._note(one_line(f"{result.name} {result.status}: {result.text}", _MAX_NOTE_CHARS))
+            case Transitioned(event=event, target="THINKING") if event in _MODEL_FAILURES:
+                self._note(f"the model {_MODEL_FAILURES[event]}; trying again")
             case Transitioned(event="compacted"):
                 self._note("the earlier messages are summarised, to make room")
 
     def _note(self, text: str) -> None:
+        """Print a status line to standard error."""
         self._end_line()
         click.secho(f"[{text}]", dim=True, err=True)
 
@@ -173,17 +197,17 @@ class Dialogue:
             self._mid_line = False
 
 
-def _spelt(call: ToolCall) -> str:
+def _format_call(call: ToolCall) -> str:
     return f"{call.name} {msgspec.json.encode(call.arguments).decode()}"
 
 
 @contextlib.contextmanager
 def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # Signals never come here.
+    if threading.current_thread() is not threading.main_thread():  # Only it may handle signals.
         yield
         return
-    before = signal.signal(signal.SIGINT, lambda *_: action())
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: action())
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous_handler)

@@ -1,4 +1,4 @@
-"""`reactor demo`: runs each scene, and draws its journal as it grows."""
+"""`reactor demo`: runs each scene, and draws a timeline of its journal as it grows."""
 
 import contextlib
 import tempfile
@@ -28,13 +28,15 @@ def command() -> None:
 
 
 async def _play(scene: Scene, journal: Path, console: Console) -> None:
-    def picture() -> Text:
+    """Run one scene, and check that its journal replays to the same conversation."""
+
+    def render_timeline() -> Text:
         return Text.from_ansi(timeline(journal).to_text(min(console.width, 100), color=True))
 
     async def redraw() -> None:
         while True:
             with contextlib.suppress(JournalError):  # The first record is not written yet.
-                live.update(picture(), refresh=True)
+                live.update(render_timeline(), refresh=True)
             await anyio.sleep(0.05)
 
     with Live(console=console, auto_refresh=False, transient=True) as live:
@@ -43,7 +45,7 @@ async def _play(scene: Scene, journal: Path, console: Console) -> None:
                 group.start_soon(redraw)
             result = await scene(journal)
             group.cancel_scope.cancel()
-    console.print(picture())
+    console.print(render_timeline())
     saved = load(journal)
     if saved.messages != result.messages:
         raise ReactorError(f"the journal of {scene.__name__} replays to another conversation")

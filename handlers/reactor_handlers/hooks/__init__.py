@@ -1,4 +1,7 @@
-"""Stock hooks. Each works from the conversation alone, so it serves many sessions and survives a resume."""
+"""Stock hooks.
+
+Each decides from the conversation alone, so it can serve many sessions and survives a resume.
+"""
 
 from reactor_handlers.hooks.cost import cost_budget
 from reactor_handlers.hooks.last_step import wrap_up

@@ -1,6 +1,5 @@
 """Ends a turn that has cost too much."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,19 +15,25 @@ from reactor import (
     Usage,
     before_model,
 )
-from reactor_handlers.hooks.prices import Price, Pricing, pricing
+from reactor.core.limits import is_amount
+from reactor_handlers.hooks.prices import CostFunction, Price, cost_function
 
-REMEMBERED_SESSIONS = 4096
+MAX_CACHED_SESSIONS = 4096
 
 
-class _Bill(NamedTuple):
-    """The cost of a turn's first `length` messages, the last of which is `last`."""
+class _Subtotal(NamedTuple):
+    """What the first messages of a turn cost."""
 
-    length: int = 0
-    last: Message | None = None
+    message_count: int = 0
+    last_message: Message | None = None
     cost: float = 0
     usage: Usage = Usage()
-    model: str = ""
+    model: str = ""  # The latest reply's.
+
+    def is_prefix_of(self, messages: Sequence[Message]) -> bool:
+        """Whether these messages go on from those that were counted. A new turn's do not."""
+        count = self.message_count
+        return 0 < count <= len(messages) and messages[count - 1] is self.last_message
 
 
 def cost_budget(limit: float, prices: Price | Mapping[str, Price] | None = None) -> Hook:
@@ -41,34 +46,43 @@ def cost_budget(limit: float, prices: Price | Mapping[str, Price] | None = None)
         prices: One `Price`, or one for each `Reply.model`, whose name may hold wildcards. By default they
             come from the `genai-prices` library (the `prices` extra), in US dollars.
     """
-    if not (isinstance(limit, int | float) and 0 < limit < math.inf):
-        raise BuildError(f"cost_budget: limit is a number above 0, not {limit!r}")
-    price = pricing(prices)
-    # Only a cache, which spares a step from pricing the whole turn again.
-    bills: OrderedDict[str, _Bill] = OrderedDict()
+    if not (is_amount(limit) or limit is True):
+        raise BuildError(f"cost_budget: limit must be a number above 0, got {limit!r}")
+    cost_of = cost_function(prices)
+    # An LRU cache by session id. It only saves each step from pricing the whole turn again.
+    subtotals: OrderedDict[str, _Subtotal] = OrderedDict()
 
     def cost_budget(_: ModelRequest, ctx: RunContext) -> Abort | None:
-        bill = _extended(bills.pop(ctx.session_id, _Bill()), ctx.turn_messages, price)
-        bills[ctx.session_id] = bill
-        if len(bills) > REMEMBERED_SESSIONS:
-            bills.popitem(last=False)
-        cost, in_no_message = bill.cost, ctx.usage - bill.usage
-        if in_no_message.total_tokens and bill.usage.total_tokens:  # A compaction's tokens.
-            cost += price(bill.model, in_no_message)
-        return Abort(f"reached cost_budget={limit:g}, having spent {cost:.4g}") if cost >= limit else None
+        cached = subtotals.pop(ctx.session_id, _Subtotal())
+        subtotal = _add_new_messages(cached, ctx.turn_messages, cost_of)
+        subtotals[ctx.session_id] = subtotal
+        if len(subtotals) > MAX_CACHED_SESSIONS:
+            subtotals.popitem(last=False)
+
+        # A compaction's tokens are in no message. They are priced as the latest reply's were.
+        cost = subtotal.cost
+        other_usage = ctx.usage - subtotal.usage
+        if other_usage.total_tokens and subtotal.usage.total_tokens:
+            cost += cost_of(subtotal.model, other_usage)
+        if cost >= limit:
+            return Abort(f"reached cost_budget={limit:g}, having spent {cost:.4g}")
+        return None
 
     return before_model(cost_budget)
 
 
-def _extended(bill: _Bill, messages: Sequence[Message], price: Pricing) -> _Bill:
-    if not (0 < bill.length <= len(messages) and messages[bill.length - 1] is bill.last):
-        bill = _Bill()
-    cost, usage, model = bill.cost, bill.usage, bill.model
-    for message in messages[bill.length :]:
+def _add_new_messages(subtotal: _Subtotal, messages: Sequence[Message], cost_of: CostFunction) -> _Subtotal:
+    if not subtotal.is_prefix_of(messages):
+        subtotal = _Subtotal()
+    cost = subtotal.cost
+    usage = subtotal.usage
+    model = subtotal.model
+    for message in messages[subtotal.message_count :]:
         if message.role == "assistant":
             if message.usage is None:
                 raise ReactorError("the model reported no usage, so its cost is not known")
             model = message.model or ""
         if message.usage:
-            cost, usage = cost + price(model, message.usage), usage + message.usage
-    return _Bill(len(messages), messages[-1], cost, usage, model)
+            cost += cost_of(model, message.usage)
+            usage += message.usage
+    return _Subtotal(len(messages), messages[-1], cost, usage, model)

@@ -1,4 +1,4 @@
-"""Has the last step that `max_steps` allows answer with what it has."""
+"""Makes the model answer on the last step that `max_steps` allows, so that the turn ends with a reply."""
 
 from msgspec.structs import replace
 
@@ -21,9 +21,13 @@ PROMPT = (
 
 
 def wrap_up(prompt: str = PROMPT) -> list[Hook]:
-    """On a turn's last step, turn the tools off and add `prompt`, which that request alone sees."""
+    """On a turn's last step, turn the tools off and ask the model to answer with what it has.
+
+    Args:
+        prompt: The message that asks for it. It is added to that one request, and not to the conversation.
+    """
     if not (isinstance(prompt, str) and prompt.strip()):
-        raise BuildError(f"wrap_up: prompt is some text, not {prompt!r}")
+        raise BuildError(f"wrap_up: prompt must be text that is not blank, got {prompt!r}")
 
     def wrap_up(request: ModelRequest, ctx: RunContext) -> Replace | None:
         if ctx.step != ctx.limits.max_steps:
@@ -33,7 +37,8 @@ def wrap_up(prompt: str = PROMPT) -> list[Hook]:
 
     def drop_thinking(reply: Reply, ctx: RunContext) -> Replace | None:
         # Signed thinking depends on the messages before it, and later requests will lack the prompt.
-        stale = ctx.step == ctx.limits.max_steps and reply.blocks and not reply.tool_calls
-        return Replace(replace(reply, blocks=())) if stale else None
+        if ctx.step == ctx.limits.max_steps and reply.blocks and not reply.tool_calls:
+            return Replace(replace(reply, blocks=()))
+        return None
 
     return [before_model(wrap_up), after_model(drop_thinking)]

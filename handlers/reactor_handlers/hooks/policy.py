@@ -15,10 +15,11 @@ from reactor import (
     before_tool,
     did_you_mean,
 )
-from reactor_handlers.hooks.rules import Rule, covers
+from reactor_handlers.hooks.rules import Rule, may_match, surely_matches
 
 Rules = Iterable[Rule | str] | Rule | str
 _DEFAULTS = ("allow", "ask", "deny")
+_WILDCARDS = frozenset("*?[")
 
 
 def permissions(
@@ -32,48 +33,64 @@ def permissions(
         allow: Calls that run at once. Each rule is a `Rule`, or just a tool's name.
         ask: Calls that wait for approval.
         deny: Calls that never run.
-        default: What happens to a call that no rule covers.
+        default: What happens to a call that no rule matches.
     """
     if default not in _DEFAULTS:
-        raise BuildError(f"permissions: default is allow, ask or deny, not {default!r}")
-    allowed, asked, denied = _rules(allow), _rules(ask), _rules(deny)
-    named = [rule for rule in (*allowed, *asked, *denied) if set("*?[").isdisjoint(rule.tool)]
+        raise BuildError(f"permissions: default must be allow, ask or deny, got {default!r}")
+    allow_rules = _as_rules(allow)
+    ask_rules = _as_rules(ask)
+    deny_rules = _as_rules(deny)
 
     def permissions(call: ToolCall) -> Deny | Ask | None:
-        if rule := next((rule for rule in denied if covers(rule, call, surely=False)), None):
-            return Deny(f"This call is not permitted, by the rule {rule}.")
-        if rule := next((rule for rule in asked if covers(rule, call, surely=False)), None):
-            return Ask(f"the rule {rule} asks for approval")
-        if default == "allow" or any(covers(rule, call, surely=True) for rule in allowed):
+        for rule in deny_rules:
+            if may_match(rule, call):
+                return Deny(f"This call is not permitted, by the rule {rule}.")
+        for rule in ask_rules:
+            if may_match(rule, call):
+                return Ask(f"the rule {rule} asks for approval")
+        if default == "allow" or any(surely_matches(rule, call) for rule in allow_rules):
             return None
-        return Ask("no rule allows it") if default == "ask" else Deny("No rule permits this call.")
+        if default == "ask":
+            return Ask("no rule allows it")
+        return Deny("No rule permits this call.")
 
-    # A misspelt deny rule would permit what it was written to forbid. These two hooks refuse one.
+    return [before_tool(permissions), *_spelling_checks([*allow_rules, *ask_rules, *deny_rules])]
+
+
+def _as_rules(given: Rules) -> list[Rule]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    return [each if isinstance(each, Rule) else Rule(each) for each in given]
+
+
+def _spelling_checks(rules: list[Rule]) -> list[Hook]:
+    """Hooks that reject a rule which names an unknown tool or argument.
+
+    Without them, a misspelt deny rule would permit what it was written to forbid.
+    """
+    exact_rules = [rule for rule in rules if _WILDCARDS.isdisjoint(rule.tool)]
+
     def permission_rules(_: ToolCall) -> None:
-        """Its filter has the agent check the tools' names."""
+        """Does nothing. An agent checks the tool names in every hook's filter when it is built."""
 
     def permission_arguments(request: ModelRequest, ctx: RunContext) -> None:
         if ctx.step == 1:
             schemas = {tool.name: tool.parameters for tool in request.tools}
-            for rule in named:
-                _check_arguments(rule, schemas.get(rule.tool, {}))
+            for rule in exact_rules:
+                _check_argument_names(rule, schemas.get(rule.tool, {}))
 
-    hooks = [before_tool(permissions)]
-    if named:
-        hooks.append(before_tool(permission_rules, *(rule.tool for rule in named)))
-    if any(rule.arguments for rule in named):
+    hooks = []
+    if exact_rules:
+        hooks.append(before_tool(permission_rules, *(rule.tool for rule in exact_rules)))
+    if any(rule.arguments for rule in exact_rules):
         hooks.append(before_model(permission_arguments))
     return hooks
 
 
-def _rules(given: Rules) -> list[Rule]:
-    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [each if isinstance(each, Rule) else Rule(each) for each in several]
-
-
-def _check_arguments(rule: Rule, schema: dict[str, Any]) -> None:
+def _check_argument_names(rule: Rule, schema: dict[str, Any]) -> None:
     known = schema.get("properties", {})
-    takes_any = not known and schema.get("additionalProperties") is not False
+    if not known and schema.get("additionalProperties") is not False:
+        return  # The tool takes any arguments.
     for name in rule.arguments:
-        if not takes_any and name not in known:
+        if name not in known:
             raise BuildError(f"rule {rule}: the tool has no argument {name!r}{did_you_mean(name, known)}")

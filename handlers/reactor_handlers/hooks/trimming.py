@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from reactor import BuildError, Hook, Replace, ToolResult, after_tool
 
-SHORTEST = 200
+MIN_CHARS = 200  # Room for the note, and some text on either side.
 
 
 def trim_results(max_chars: int = 20_000, *, tools: Iterable[str] = ()) -> Hook:
@@ -16,8 +16,10 @@ def trim_results(max_chars: int = 20_000, *, tools: Iterable[str] = ()) -> Hook:
         max_chars: The most characters that are kept, the note included.
         tools: The tools whose results are trimmed. By default, all.
     """
-    if not (isinstance(max_chars, int) and max_chars >= SHORTEST):
-        raise BuildError(f"trim_results: max_chars is a whole number, {SHORTEST} or more, not {max_chars!r}")
+    if not (isinstance(max_chars, int) and max_chars >= MIN_CHARS):
+        raise BuildError(
+            f"trim_results: max_chars must be a whole number, {MIN_CHARS} or more, got {max_chars!r}"
+        )
 
     def trim_results(result: ToolResult) -> Replace | None:
         text = result.text
@@ -27,4 +29,5 @@ def trim_results(max_chars: int = 20_000, *, tools: Iterable[str] = ()) -> Hook:
         half = (max_chars - len(note)) // 2
         return Replace(replace(result, text=text[:half] + note + text[-half:]))
 
-    return after_tool(trim_results, *([tools] if isinstance(tools, str) else tools))
+    tool_names = [tools] if isinstance(tools, str) else tools
+    return after_tool(trim_results, *tool_names)

@@ -1,13 +1,12 @@
-"""Against a false "done": checks the work when the model answers, and sends it back if the check fails."""
+"""Checks the model's work when it gives its final answer, and sends it back to work if the check fails."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
-import anyio
-
 from reactor import Abort, BuildError, Deny, Hook, Reply, RunContext, after_model
+from reactor.calling import call_sync_or_async
+from reactor.core.limits import is_amount
 
 NOT_DONE = "Your work is not done yet. "
 Check = Callable[..., Any]
@@ -23,25 +22,25 @@ def verifier(check: Check | None = None, /, *, tries: int | None = 3, timeout: f
     Args:
         check: Takes the `Reply` and, if it asks, the `RunContext`. It returns None or True if the work is
             done, and otherwise False or text that says what is wrong. A sync one runs in a thread.
-        tries: Answers that may fail in one turn. The last of them ends it `aborted`.
+        tries: How many answers may fail in one turn. The last of them ends it `aborted`. None means no limit.
         timeout: Seconds for one check. One that overruns, or raises, ends the turn `failed`.
     """
-    if tries is not None and not (isinstance(tries, int) and tries > 0):
-        raise BuildError(f"verifier: tries is a whole number above 0, or None, not {tries!r}")
+    if not (tries is None or is_amount(tries, fractional=False) or tries is True):
+        raise BuildError(f"verifier: tries must be a whole number above 0, or None, got {tries!r}")
     if check is None:
         return functools.partial(verifier, tries=tries, timeout=timeout)
-    shape = after_model(check)
-    if shape.arity != 1:
-        raise BuildError("a verifier's check takes (reply) or (reply, ctx)")
+    as_hook = after_model(check)  # Made only to learn which parameters the check takes.
+    if as_hook.arity != 1:
+        raise BuildError("a verifier's check must take (reply) or (reply, ctx), got one that takes no reply")
 
     async def verify(reply: Reply, ctx: RunContext) -> Deny | Abort | None:
         if reply.tool_calls:
             return None
-        keywords = {shape.context_parameter: ctx} if shape.context_parameter else {}
-        problem = _problem(await _run(check, reply, **keywords))
+        keywords = {as_hook.context_parameter: ctx} if as_hook.context_parameter else {}
+        problem = _problem_in(await call_sync_or_async(check, (reply,), keywords))
         if problem is None:
             return None
-        if tries is not None and _failures(ctx) + 1 >= tries:
+        if tries is not None and _earlier_failures(ctx) + 1 >= tries:
             return Abort(f"the work failed its check (tries={tries}): {problem}")
         return Deny(NOT_DONE + problem)
 
@@ -49,21 +48,17 @@ def verifier(check: Check | None = None, /, *, tries: int | None = 3, timeout: f
     return after_model(verify, timeout=timeout)
 
 
-async def _run(check: Check, *arguments: Any, **keywords: Any) -> Any:
-    bound = functools.partial(check, *arguments, **keywords)
-    if inspect.iscoroutinefunction(check):
-        return await bound()
-    said = await anyio.to_thread.run_sync(bound, abandon_on_cancel=True)
-    return await said if inspect.isawaitable(said) else said
-
-
-def _problem(said: object) -> str | None:
-    if said is None or said is True:
+def _problem_in(returned: object) -> str | None:
+    """What a check's return value says is wrong, or None if the check passed."""
+    if returned is None or returned is True:
         return None
-    if said is False or isinstance(said, str):
-        return said or "It failed a check."  # The empty output of a failed command is not a pass.
-    raise TypeError(f"it returned {type(said).__name__}, not None, True, False or text")
+    if returned is False or isinstance(returned, str):
+        return returned or "It failed a check."  # The empty output of a failed command is not a pass.
+    raise TypeError(f"it returned {type(returned).__name__}, but must return None, True, False or text")
 
 
-def _failures(ctx: RunContext) -> int:
-    return sum(each.source == "feedback" and each.text.startswith(NOT_DONE) for each in ctx.turn_messages)
+def _earlier_failures(ctx: RunContext) -> int:
+    # Counting in the conversation survives a restart. A journal does not say which hook gave some feedback,
+    # so this hook knows its own by the first words.
+    feedback = [message.text for message in ctx.turn_messages if message.source == "feedback"]
+    return len([text for text in feedback if text.startswith(NOT_DONE)])

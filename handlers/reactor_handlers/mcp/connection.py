@@ -1,20 +1,22 @@
-"""`MCPConnection`: a server's tools, as an agent's."""
+"""`MCPConnection`: makes an MCP server's tools available to an agent."""
 
 import functools
 import importlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import anyio
 
 from reactor import BuildError, Closed, RunContext, Tool, ToolError, ToolResult
+from reactor.core.limits import is_amount
 from reactor_handlers.extras import needs_extra
+from reactor_handlers.mcp.client_task import ClientTask, MCPConnectionError
 from reactor_handlers.mcp.convert import result_of, safe_names
-from reactor_handlers.mcp.link import Link, MCPConnectionError
-from reactor_handlers.mcp.transports import Word, is_url, over_http, over_stdio
+from reactor_handlers.mcp.transports import StrOrPath, http_transport, is_url, stdio_transport
 
 if TYPE_CHECKING:
-    from mcp.types import Tool as Listed
+    from mcp.types import Tool as MCPTool
 
 
 class MCPConnection:
@@ -39,28 +41,29 @@ class MCPConnection:
 
     def __init__(
         self,
-        server: Word | Sequence[Word],
+        server: StrOrPath | Sequence[StrOrPath],
         *,
         prefix: str = "",
         env: Mapping[str, str] | None = None,
-        cwd: Word | None = None,
+        cwd: StrOrPath | None = None,
         stderr: TextIO | None = None,
         headers: Mapping[str, str] | None = None,
         auth: Any = None,
         connect_timeout: float = 30,
     ) -> None:
-        if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
-            raise BuildError(f"connect_timeout is a number of seconds above 0, not {connect_timeout!r}")
+        if not (is_amount(connect_timeout) or connect_timeout is True or connect_timeout == math.inf):
+            raise BuildError(f"connect_timeout must be a number of seconds above 0, got {connect_timeout!r}")
         if is_url(server):
             if env or cwd or stderr:
                 raise BuildError("env, cwd and stderr are for an MCP server that is a command, not a URL")
-            self._transport = over_http(str(server), headers, auth)
+            self._transport = http_transport(str(server), headers, auth)
         else:
             if headers or auth:
                 raise BuildError("headers and auth are for an MCP server that is a URL, not a command")
-            self._transport = over_stdio(server, env, cwd, stderr)
-        self._prefix, self._timeout = prefix, connect_timeout
-        self._links: list[Link] = []  # The last is the current one. Those before it may still be closing.
+            self._transport = stdio_transport(server, env, cwd, stderr)
+        self._prefix = prefix
+        self._timeout = connect_timeout
+        self._tasks: list[ClientTask] = []  # The last is the current one. Earlier ones may still be closing.
         self._open = False
         self._tools: tuple[Tool, ...] | None = None
         self.instructions = ""
@@ -83,33 +86,35 @@ class MCPConnection:
             raise BuildError(f"{self!r} is open already; share its tools rather than enter it twice")
         self._open = True
         try:
-            listed = await self._list()
+            listed = await self._list_tools()
         except BaseException:
             await self.__aexit__()
             raise
         names = safe_names(list(listed), self._prefix)
-        self._tools = tuple(self._tool(each, names[name]) for name, each in listed.items())
+        self._tools = tuple(self._as_tool(each, names[name]) for name, each in listed.items())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
-        links, self._links = self._links, []
+        tasks = self._tasks
+        self._tasks = []
         with anyio.CancelScope(shield=True):
-            for link in reversed(links):
-                await link.close()
+            for task in reversed(tasks):
+                await task.close()
 
-    def _link(self) -> Link:
+    def _current_task(self) -> ClientTask:
+        """The task that holds the connection. If the last connection has ended, this starts a new one."""
         if not self._open:
             raise ToolError(f"The connection to the MCP server {self._transport.name} is closed.")
-        if not (self._links and self._links[-1].usable):
-            self._links = [link for link in self._links if not link.ended]
-            self._links.append(Link(self._transport, self._timeout))
-        return self._links[-1]
+        if not (self._tasks and self._tasks[-1].usable):
+            self._tasks = [task for task in self._tasks if not task.closed]
+            self._tasks.append(ClientTask(self._transport, self._timeout))
+        return self._tasks[-1]
 
-    async def _list(self) -> dict[str, "Listed"]:
-        client = await self._link().client()
+    async def _list_tools(self) -> dict[str, "MCPTool"]:
+        client = await self._current_task().client()
         self.instructions = client.instructions or ""
-        listed: dict[str, Listed] = {}
+        listed: dict[str, MCPTool] = {}
         if client.server_capabilities.tools is None:
             return listed
         try:
@@ -118,42 +123,45 @@ class MCPConnection:
                 while True:
                     page = await client.list_tools(cursor=cursor)
                     listed.update({each.name: each for each in page.tools})
-                    if not (cursor := page.next_cursor):
+                    cursor = page.next_cursor
+                    if not cursor:
                         return listed
         except Exception as error:
-            name, why = self._transport.name, self._transport.reason_of(error)
-            raise MCPConnectionError(f"the MCP server {name} did not list its tools: {why}") from None
+            reason = self._transport.describe(error)
+            raise MCPConnectionError(
+                f"the MCP server {self._transport.name} did not list its tools: {reason}"
+            ) from None
 
-    def _tool(self, listed: "Listed", name: str) -> Tool:
+    def _as_tool(self, listed: "MCPTool", name: str) -> Tool:
         hints = listed.annotations
         read_only = bool(hints and hints.read_only_hint)
         return Tool(
             name,
             listed.description or listed.title or "",
             {"type": "object", "properties": {}} | listed.input_schema,
-            functools.partial(self._call, listed.name),
+            functools.partial(self._call_tool, listed.name),
             idempotent=read_only or bool(hints and hints.idempotent_hint),
             parallel=read_only,
         )
 
-    async def _call(self, name: str, arguments: dict[str, Any], _: RunContext) -> ToolResult:
+    async def _call_tool(self, name: str, arguments: dict[str, Any], _: RunContext) -> ToolResult:
         from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
 
-        for last_try in (False, True):
-            link = self._link()
+        server = self._transport.name
+        for _attempt in range(2):
+            task = self._current_task()
             try:
-                return result_of(await (await link.client()).call_tool(name, arguments))
-            except SessionNotFoundError:  # The server has restarted, and did not take the call.
-                link.drop()
-                if last_try:
-                    break
+                client = await task.client()
+                return result_of(await client.call_tool(name, arguments))
+            except SessionNotFoundError:
+                # The server has restarted. It did not run the call, so it is safe to connect and try again.
+                task.close_nowait()
             except ConnectionClosedError as error:
                 raise ToolError(
-                    f"The connection to the MCP server {self._transport.name} was lost "
-                    f"({self._transport.reason_of(error)}). The call may or may not have taken effect."
+                    f"The connection to the MCP server {server} was lost "
+                    f"({self._transport.describe(error)}). The call may or may not have taken effect."
                 ) from None
             except MCPError as error:
-                raise ToolError(
-                    f"The MCP server refused the call: {self._transport.reason_of(error)}"
-                ) from None
-        raise ToolError(f"The MCP server {self._transport.name} keeps losing its session.")
+                reason = self._transport.describe(error)
+                raise ToolError(f"The MCP server refused the call: {reason}") from None
+        raise ToolError(f"The MCP server {server} keeps losing its session.")

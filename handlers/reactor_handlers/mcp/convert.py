@@ -11,51 +11,59 @@ from reactor import Image, ToolResult
 if TYPE_CHECKING:
     from mcp.types import CallToolResult, ContentBlock
 
-LONGEST_NAME = 64
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MAX_NAME_CHARS = 64
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def safe_names(names: list[str], prefix: str) -> dict[str, str]:
-    """A distinct name for each. MCP allows dots, slashes and lengths that providers refuse."""
-    plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
-    taken = list(plain.values())
-    for name, safe in plain.items():
-        clashes = safe != prefix + name and taken.count(safe) > 1
-        if clashes or not 0 < len(safe) <= LONGEST_NAME:
-            plain[name] = f"{safe[: LONGEST_NAME - 9]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    return plain
+    """For each name, a distinct one that providers accept. MCP allows dots and lengths that they reject."""
+    cleaned = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
+    all_cleaned = list(cleaned.values())
+    result = {}
+    for name, safe in cleaned.items():
+        # Of two names that clash, one that needed no change is kept.
+        clashes = safe != prefix + name and all_cleaned.count(safe) > 1
+        if clashes or not 0 < len(safe) <= _MAX_NAME_CHARS:
+            suffix = "_" + hashlib.sha256(name.encode()).hexdigest()[:8]
+            safe = safe[: _MAX_NAME_CHARS - len(suffix)] + suffix
+        result[name] = safe
+    return result
 
 
-def result_of(answer: "CallToolResult") -> ToolResult:
-    parts = [_part(block) for block in answer.content]
-    texts = [part for part in parts if isinstance(part, str) and part]
+def result_of(response: "CallToolResult") -> ToolResult:
+    """A server's result as a tool's. Its structured content is used only if it has no text."""
+    parts = [_text_or_image(block) for block in response.content]
     images = tuple(part for part in parts if isinstance(part, Image))
-    if not texts and answer.structured_content is not None:
-        texts = [json.dumps(answer.structured_content, ensure_ascii=False)]
-    if answer.is_error:
-        return ToolResult(text="\n".join(texts) or "The tool failed.", status="error", images=images)
-    return ToolResult(text="\n".join(texts) or ("" if images else "(no output)"), images=images)
+    text = "\n".join(part for part in parts if isinstance(part, str) and part)
+    if not text and response.structured_content is not None:
+        text = json.dumps(response.structured_content, ensure_ascii=False)
+    if response.is_error:
+        return ToolResult(text=text or "The tool failed.", status="error", images=images)
+    if not text and not images:
+        text = "(no output)"
+    return ToolResult(text=text, images=images)
 
 
-def _part(block: "ContentBlock") -> str | Image:
+def _text_or_image(block: "ContentBlock") -> str | Image:
     if block.type == "text":
         return block.text
     if block.type == "resource_link":
         return f"[resource {block.name}: {block.uri}]"
-    if block.type != "resource":
-        return _binary(block.data, block.mime_type, block.type)
-    resource = block.resource
-    if hasattr(resource, "text"):
-        return f"[resource {resource.uri}]\n{resource.text}"
-    return _binary(resource.blob, resource.mime_type, f"resource {resource.uri}")
+    if block.type == "resource":
+        resource = block.resource
+        if hasattr(resource, "text"):
+            return f"[resource {resource.uri}]\n{resource.text}"
+        return _image_or_note(resource.blob, resource.mime_type, f"resource {resource.uri}")
+    return _image_or_note(block.data, block.mime_type, block.type)
 
 
-def _binary(encoded: str, media_type: str | None, what: str) -> str | Image:
-    """A picture that a provider would refuse stays out: it would spoil every later request."""
-    if media_type in _PICTURES:
-        try:
-            if data := base64.b64decode("".join(encoded.split()), validate=True):
-                return Image(data, media_type)
-        except ValueError:
-            pass
-    return f"[{what} ({media_type or 'unknown type'}) cannot be shown]"
+def _image_or_note(encoded: str, media_type: str | None, label: str) -> str | Image:
+    """Binary content as an image, or as a note if a provider would reject it in every later request."""
+    note = f"[{label} ({media_type or 'unknown type'}) cannot be shown]"
+    if media_type not in _IMAGE_TYPES:
+        return note
+    try:
+        data = base64.b64decode("".join(encoded.split()), validate=True)
+        return Image(data, media_type) if data else note
+    except ValueError:
+        return note

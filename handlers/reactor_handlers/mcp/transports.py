@@ -1,4 +1,4 @@
-"""Where a server is, how to reach it, and what to call it without giving away a secret."""
+"""The two ways to reach an MCP server: streamable HTTP, and a subprocess's standard input and output."""
 
 import contextlib
 import itertools
@@ -14,21 +14,31 @@ from urllib.parse import parse_qsl, urlsplit
 from reactor import BuildError
 from reactor_handlers.redaction import without_secrets
 
-Word = str | os.PathLike[str]
+StrOrPath = str | os.PathLike[str]
+
+_LOOKS_LIKE_URL = re.compile(r"\w\w+://|[\w.-]+:\d+(/|$)")  # Any scheme, or a host and a port.
 
 
 class Transport(NamedTuple):
-    """`name` leaves out arguments, credentials and paths, since errors that hold it are journalled."""
+    """How to reach one server, and how to speak of it without giving away a secret.
+
+    Attributes:
+        name: The server's host or program. Errors are journalled, so it has no arguments, path or password.
+        open: Opens the pair of message streams that the SDK's client takes.
+        settings: The names and values that the server is given, and may quote in an error.
+    """
 
     name: str
     open: Callable[[], contextlib.AbstractAsyncContextManager[Any]]
-    settings: Sequence[tuple[str, object]]  # What the server is given, and may quote back.
+    settings: Sequence[tuple[str, object]]
 
-    def reason_of(self, error: BaseException) -> str:
-        """One line on why the SDK failed."""
+    def describe(self, error: BaseException) -> str:
+        """An exception from the SDK as one line, with secrets hidden."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        text = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            text = error.strerror  # Without the file's path.
         return " ".join(without_secrets(text, self.settings).split()) or type(error).__name__
 
 
@@ -36,9 +46,11 @@ def is_url(server: object) -> bool:
     return isinstance(server, str) and server.strip().lower().startswith(("http://", "https://"))
 
 
-def over_http(url: str, headers: Mapping[str, str] | None, auth: Any) -> Transport:
+def http_transport(url: str, headers: Mapping[str, str] | None, auth: Any) -> Transport:
+    """A server at a URL. No error quotes the URL or a header's value, since either may hold a secret."""
+    url = url.strip()
     try:
-        parts = urlsplit(url := url.strip())
+        parts = urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
     except ValueError:
         host = ""
@@ -47,48 +59,55 @@ def over_http(url: str, headers: Mapping[str, str] | None, auth: Any) -> Transpo
     for name, value in (headers or {}).items():
         if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
             raise BuildError(f"MCP server {host}: the header {name!r} must be one line of ASCII text")
-    cleaned = {name: value.strip() for name, value in (headers or {}).items()}
+    stripped_headers = {name: value.strip() for name, value in (headers or {}).items()}
 
     @contextlib.asynccontextmanager
     async def open_streams() -> AsyncIterator[Any]:
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
-        refusals: list[int] = []
+        last_status = None
 
-        async def note_refusal(response: httpx2.Response) -> None:
-            refusals[:] = [response.status_code] if response.status_code in (401, 403) else []
+        async def record_status(response: httpx2.Response) -> None:
+            nonlocal last_status
+            last_status = response.status_code
 
         try:
             async with (
-                # A call's own timeout bounds the wait for its result.
+                # There is no read timeout, because the tool's own timeout limits the wait for a result.
                 httpx2.AsyncClient(
-                    headers=cleaned,
+                    headers=stripped_headers,
                     auth=auth,
                     timeout=httpx2.Timeout(30, read=None),
-                    event_hooks={"response": [note_refusal]},
+                    event_hooks={"response": [record_status]},
                 ) as http,
                 streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
             ):
                 yield streams
         except Exception:
-            if refusals:  # The SDK's own error leaves the status out.
-                raise PermissionError(f"it refused the credentials (HTTP {refusals[0]})") from None
+            if last_status in (401, 403):  # The SDK's own error leaves the status out.
+                raise PermissionError(f"it refused the credentials (HTTP {last_status})") from None
             raise
 
-    settings = [*cleaned.items(), *parse_qsl(parts.query), ("password", parts.password)]
+    settings = [*stripped_headers.items(), *parse_qsl(parts.query), ("password", parts.password)]
     return Transport(host, open_streams, settings)
 
 
-def over_stdio(
-    command: Word | Sequence[Word], env: Mapping[str, str] | None, cwd: Word | None, stderr: TextIO | None
+def stdio_transport(
+    command: StrOrPath | Sequence[StrOrPath],
+    env: Mapping[str, str] | None,
+    cwd: StrOrPath | None,
+    stderr: TextIO | None,
 ) -> Transport:
-    words = _words(command)
+    """A server that is a command. No error quotes an argument or a variable's value."""
+    words = _split_command(command)
     if not words:
         raise BuildError("the MCP server's command is empty")
-    if variable := re.match(r"(\w+)=", words[0]):
-        raise BuildError(f"no shell runs the MCP server's command; to set {variable[1]}, put `env` before it")
-    if re.match(r"\w\w+://|[\w.-]+:\d+(/|$)", words[0]):
+    assignment = re.match(r"(\w+)=", words[0])
+    if assignment:
+        variable = assignment[1]
+        raise BuildError(f"no shell runs the MCP server's command; to set {variable}, put `env` before it")
+    if _LOOKS_LIKE_URL.match(words[0]):
         raise BuildError("the MCP server's URL must start with http:// or https://")
     if cwd is not None and not Path(cwd).is_dir():
         raise BuildError(f"the MCP server's cwd, {os.fspath(cwd)}, is not a folder")
@@ -105,21 +124,27 @@ def over_stdio(
         # A notebook's `sys.stderr` has no descriptor to hand to a process.
         return stdio_client(parameters, stderr or sys.__stderr__ or sys.stderr)
 
-    # An argument may be `--token=VALUE`, or the value after `--token`.
-    arguments = [*(word.partition("=")[::2] for word in words), *itertools.pairwise(words[1:])]
-    return Transport(Path(words[0]).name, open_streams, [*(env or {}).items(), *arguments])
+    settings = list((env or {}).items())
+    for word in words:  # A secret may be given as `--token=VALUE`,
+        name, _, value = word.partition("=")
+        settings.append((name, value))
+    settings += itertools.pairwise(words[1:])  # or as `--token VALUE`.
+    return Transport(Path(words[0]).name, open_streams, settings)
 
 
-def _words(command: Word | Sequence[Word]) -> list[str]:
+def _split_command(command: StrOrPath | Sequence[StrOrPath]) -> list[str]:
     if isinstance(command, os.PathLike):
         return [os.fspath(command)]
     if isinstance(command, list | tuple):
         return [os.fspath(word) for word in command]
     if not isinstance(command, str):
-        raise BuildError(f"an MCP server is a URL, a command line or a list, not {type(command).__name__}")
+        raise BuildError(
+            f"an MCP server must be a URL, a command line or a list, not {type(command).__name__}"
+        )
     lexer = shlex.shlex(command, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    if sys.platform == "win32":
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    if sys.platform == "win32":  # There, a backslash is part of a path.
         lexer.escape = ""
     try:
         return list(lexer)

@@ -1,30 +1,39 @@
-"""A chain of models: when one fails or goes silent, the next is asked."""
+"""A chain of models: when one fails or stalls, the next is asked."""
 
 import math
 
 import anyio
 
 from reactor import BuildError, Model, ModelError, ModelRequest, Reply
+from reactor.core.limits import is_amount
 
 
 class Fallback:
     """A model that asks each of several in turn, until one answers. Every step starts with the first.
 
     It moves on after a `ModelError`, a `ConnectionError` or a `TimeoutError`, and retracts any text that
-    the failed model had streamed. If all fail, the step is retried as long as any failure was passing.
+    the failed model had streamed. If all fail, the step is retried as long as any failure was transient.
 
     Args:
         models: The models, best first.
-        stall_timeout: Seconds of silence after which any but the last is given up on. Keep it under the
-            agent's own `stall_timeout`, which would start the chain again. None lifts it.
+        stall_timeout: Seconds of silence after which any model but the last is given up on. Keep it under
+            the agent's own `stall_timeout`, which would start the chain again. None means no limit.
     """
 
     def __init__(self, *models: Model, stall_timeout: float | None = 240) -> None:
         if not models or not all(callable(model) for model in models):
-            raise BuildError("Fallback takes one or more models, as in Fallback(first, second)")
-        if stall_timeout is not None and not (isinstance(stall_timeout, int | float) and stall_timeout > 0):
-            raise BuildError(f"Fallback: stall_timeout is a number of seconds above 0, not {stall_timeout!r}")
-        self._models, self._stall_timeout = models, stall_timeout or math.inf
+            got = ", ".join(type(model).__name__ for model in models) or "none"
+            raise BuildError(
+                f"Fallback must be given one or more models, as in Fallback(first, second), got {got}"
+            )
+        if stall_timeout is None:
+            stall_timeout = math.inf
+        if not (is_amount(stall_timeout) or stall_timeout is True or stall_timeout == math.inf):
+            raise BuildError(
+                f"Fallback: stall_timeout must be a number of seconds above 0, got {stall_timeout!r}"
+            )
+        self._models = models
+        self._stall_timeout = stall_timeout
 
     def __repr__(self) -> str:
         return f"Fallback({', '.join(map(repr, self._models))})"
@@ -32,29 +41,31 @@ class Fallback:
     async def __call__(self, request: ModelRequest) -> Reply:
         failures: list[ModelError] = []
         for number, model in enumerate(self._models, 1):
-            patience = self._stall_timeout if number < len(self._models) else math.inf
+            is_last = number == len(self._models)
             try:
-                return await _ask(model, request, patience)
+                return await _ask(model, request, math.inf if is_last else self._stall_timeout)
             except ModelError as error:
                 failures.append(error)
             except (ConnectionError, TimeoutError) as error:
                 failures.append(ModelError(f"{type(error).__name__}: {error}", retryable=True))
             request.retract()
-            request.stream("")
-        waits = [failure.retry_after for failure in failures if failure.retryable]
+            request.stream("")  # Restarts the agent's stall timer for the next model.
+
+        # The chain is worth another try as soon as any one of its models is.
+        delays = [failure.retry_after for failure in failures if failure.retryable]
         raise ModelError(
             "every model failed: " + "; ".join(map(str, failures)),
-            retryable=bool(waits),
-            retry_after=min(waits, key=lambda wait: wait or 0, default=None),
+            retryable=bool(delays),
+            retry_after=min(delays, key=lambda delay: delay or 0, default=None),
             overflow=any(failure.overflow for failure in failures),
         )
 
 
-async def _ask(model: Model, request: ModelRequest, patience: float) -> Reply:
+async def _ask(model: Model, request: ModelRequest, stall_timeout: float) -> Reply:
     def stream(text: str) -> None:
-        silence.deadline = anyio.current_time() + patience
+        stall_scope.deadline = anyio.current_time() + stall_timeout
         request.stream(text)
 
-    with anyio.move_on_after(patience) as silence:
+    with anyio.move_on_after(stall_timeout) as stall_scope:
         return await model(request.replace(stream=stream))
-    raise ModelError(f"a model was silent for {patience:g} s", retryable=True)
+    raise ModelError(f"a model was silent for {stall_timeout:g} s", retryable=True)

@@ -1,4 +1,7 @@
-"""Pictures, in forms that the providers take. One that they refuse would fail every later request."""
+"""Images, in the forms that providers accept.
+
+An image stays in the conversation, so one that a provider rejects would fail every later request too.
+"""
 
 import base64
 import re
@@ -7,20 +10,24 @@ from msgspec.structs import replace
 
 from reactor import Image, Message
 
-_KINDS = re.compile(rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)")
+# The first bytes of each format. A group's name is its media subtype.
+_SIGNATURES = re.compile(rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)")
 _LEFT_OUT = "[An image is left out: it is not a PNG, JPEG, GIF or WebP.]"
 
 
 def with_sendable_images(message: Message) -> Message:
-    """Each picture has the media type that its bytes say. One of any other kind becomes a note."""
+    """The message with each image's media type read from its bytes. Other formats become a line of text."""
     if not message.images:
         return message
-    images, lines = [], [message.text] if message.text else []
+    images = []
+    lines = [message.text] if message.text else []
     for image in message.images:
         if image.url:
             images.append(image)
-        elif kind := _KINDS.match(image.data):
-            images.append(Image(image.data, f"image/{kind.lastgroup}"))
+            continue
+        signature = _SIGNATURES.match(image.data)
+        if signature:
+            images.append(Image(image.data, f"image/{signature.lastgroup}"))
         else:
             lines.append(_LEFT_OUT)
     return replace(message, text="\n".join(lines), images=tuple(images))
@@ -31,4 +38,5 @@ def base64_of(image: Image) -> str:
 
 
 def url_of(image: Image) -> str:
+    """The image's own URL, or else a `data:` URL of its bytes."""
     return image.url or f"data:{image.media_type};base64,{base64_of(image)}"

@@ -20,6 +20,9 @@ def model_named(name: str, **options: Any) -> OpenAIResponses | OpenAIChat | Ant
     Args:
         name: Such as `anthropic:claude-sonnet-4-6` or `openai-chat:qwen3:8b`.
         options: Passed to that provider's class.
+
+    Raises:
+        BuildError: The name has another form, or the provider is not known.
     """
     provider, _, model = (part.strip() for part in str(name).partition(":"))
     if not model:

@@ -5,29 +5,38 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from reactor import Reply, Usage
+from reactor import Reply, ToolCall, Usage
 from reactor_handlers.models import failures
-from reactor_handlers.models.layout import without
+from reactor_handlers.models.blocks import without
 from reactor_handlers.models.openai_sdk import DONE
-from reactor_handlers.models.reading import count, joined, parsed_object, tool_call
+from reactor_handlers.models.streams import join_chunks, parse_object, parse_tool_call, token_count
 from reactor_handlers.models.transcript import Json
 
-# Fields that describe a chunk and not the message. A server refuses them if they are sent back.
-_OF_THE_CHUNK = ("role", "channel", "index", "token_id", "annotations", "function_call", "audio")
-_REASONING = ("reasoning", "reasoning_content", "reasoning_text")
+# Fields that describe a chunk and not the message. A server rejects them if they are sent back.
+_CHUNK_FIELDS = ("role", "channel", "index", "token_id", "annotations", "function_call", "audio")
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_text")
 
 
 @dataclasses.dataclass
-class _Call:
+class _PartialCall:
     index: int | None
     id: str = ""
     name: str = ""
     arguments: list[str] = dataclasses.field(default_factory=list)
     extra: Json = dataclasses.field(default_factory=dict)
 
+    def has_complete_arguments(self) -> bool:
+        # The last character is tested first, to avoid parsing the arguments again for every chunk.
+        if not (self.arguments and self.arguments[-1].rstrip().endswith("}")):
+            return False
+        return parse_object("".join(self.arguments)) is not None
+
 
 class ChatReader:
-    """The reply has at most one block: the server's own fields of the message, such as its reasoning."""
+    """Builds one reply. `ChatCompletionsAPI.ask` has it read a stream, and then calls `reply`.
+
+    The reply has at most one block, which holds the server's own fields of the message.
+    """
 
     def __init__(self) -> None:
         self.done = False
@@ -36,11 +45,14 @@ class ChatReader:
         self._finish_reason: str | None = None
         self._usage: Json | None = None
         self._text: list[str] = []
-        self._calls: list[_Call] = []
-        self._fields: Json = {}
+        self._calls: list[_PartialCall] = []
+        self._other_fields: Json = {}
+
+        # Servers stream reasoning in three ways: as text in one of `_REASONING_FIELDS`, as `thinking`
+        # parts of the content, or as `reasoning_details`, each of which may come in several pieces.
         self._reasoning: dict[str, list[str]] = defaultdict(list)
         self._thinking: list[str] = []
-        self._details: list[list[Json]] = []
+        self._reasoning_details: list[list[Json]] = []
 
     def read(self, event: Any) -> str:
         if event == DONE:
@@ -50,89 +62,25 @@ class ChatReader:
         self._usage = event.get("usage") or self._usage
         text = ""
         for choice in event.get("choices") or ():
-            if choice.get("error") or choice.get("finish_reason") == "error":
-                raise failures.reported(choice.get("error") or {"code": 500, "message": "the reply failed"})
-            if not choice.get("index"):
-                self._finish_reason = choice.get("finish_reason") or self._finish_reason
-                text += self._read_delta(choice.get("delta") or {})
+            if choice.get("error"):
+                raise failures.from_body(choice["error"])
+            if choice.get("finish_reason") == "error":
+                raise failures.from_body({"code": 500, "message": "the reply failed"})
+            if choice.get("index"):
+                continue  # Only the first choice is the reply.
+            self._finish_reason = choice.get("finish_reason") or self._finish_reason
+            text += self._read_delta(choice.get("delta") or {})
         if text:
             self._text.append(text)
         return text
 
-    def _read_delta(self, delta: Json) -> str:
-        text = ""
-        for name, value in delta.items():
-            if not value or name in _OF_THE_CHUNK:
-                continue
-            if name in ("content", "refusal"):
-                self._refused = self._refused or name == "refusal"
-                text += value if isinstance(value, str) else "".join(map(self._read_part, value))
-            elif name == "tool_calls":
-                for piece in value:
-                    self._read_call(piece)
-            elif name == "reasoning_details":
-                for piece in value:
-                    self._read_detail(piece)
-            elif name in _REASONING and isinstance(value, str):
-                self._reasoning[name].append(value)
-            else:
-                self._fields[name] = value
-        return text
-
-    def _read_part(self, part: Json) -> str:
-        if part.get("type") == "thinking":
-            self._thinking += [inner.get("text", "") for inner in part["thinking"]]
-        return part.get("text") or ""
-
-    def _read_detail(self, piece: Json) -> None:
-        last = self._details[-1][-1] if self._details else {}
-        goes_on = all(piece.get(key) == last.get(key) for key in ("type", "index"))
-        if last and goes_on and not ("data" in piece or last.get("signature")):
-            self._details[-1].append(piece)
-        else:
-            self._details.append([piece])
-
-    def _read_call(self, piece: Json) -> None:
-        function = piece.get("function") or {}
-        name, arguments = function.get("name"), function.get("arguments")
-        call = self._continued(piece.get("index"), piece.get("id"), name, arguments)
-        if call is None:
-            self._calls.append(call := _Call(piece.get("index")))
-        call.id, call.name = call.id or piece.get("id") or "", call.name or name or ""
-        if arguments:
-            call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
-        extra = without(piece, "index", "id", "type") | {"function": without(function, "name", "arguments")}
-        call.extra |= {key: value for key, value in extra.items() if value not in (None, {})}
-
-    def _continued(self, index: int | None, id: str | None, name: str | None, arguments: Any) -> _Call | None:
-        """The call that a piece adds to. Servers may give no index, one index to all, or one id to all."""
-        calls = [call for call in self._calls if index in (None, call.index)]
-        call = next((call for call in reversed(calls) if id and call.id == id), calls[-1] if calls else None)
-        if call is None or not (name and call.name):
-            return call
-        if name != call.name or (id and call.id and id != call.id):
-            return None
-        may_be_whole = "".join(call.arguments[-1:]).rstrip().endswith("}")
-        is_whole = may_be_whole and parsed_object("".join(call.arguments)) is not None
-        return None if is_whole and (arguments or index is None) else call
-
     def reply(self, provider: str, model: str) -> Reply:
-        out_of_tokens = self._finish_reason == "length"
-        # Some servers never send `[DONE]`, and some send an error after `length`, where the usage would be.
-        if not (self.done or (self._finish_reason and (self._usage or not out_of_tokens))):
-            raise failures.cut_short()
-        calls = tuple(
-            tool_call(c.id, c.name, joined(c.arguments), c.extra, out_of_tokens and c is self._calls[-1])
-            for c in self._calls
-        )
-        fields = self._fields | {name: joined(pieces) for name, pieces in self._reasoning.items()}
-        if self._details:
-            fields["reasoning_details"] = [_whole_detail(pieces) for pieces in self._details]
-        if thinking := joined(self._thinking):  # Kept to be read. The text takes its place in a request.
-            fields["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}]
+        if not self._is_complete():
+            raise failures.truncated_stream()
+        fields = self._server_fields()
         return Reply(
-            text=joined(self._text),
-            tool_calls=calls,
+            text=join_chunks(self._text),
+            tool_calls=tuple(map(self._finish_call, self._calls)),
             usage=_usage_of(self._usage) if self._usage else None,
             model=self._model or model,
             provider=provider,
@@ -140,19 +88,134 @@ class ChatReader:
             stop_reason="refusal" if self._refused else self._finish_reason,
         )
 
+    def _read_delta(self, delta: Json) -> str:
+        text = ""
+        for name, value in delta.items():
+            if not value or name in _CHUNK_FIELDS:
+                continue
+            if name == "content":
+                text += self._read_content(value)
+            elif name == "refusal":
+                self._refused = True
+                text += self._read_content(value)
+            elif name == "tool_calls":
+                for piece in value:
+                    self._read_call(piece)
+            elif name == "reasoning_details":
+                for piece in value:
+                    self._read_reasoning_detail(piece)
+            elif name in _REASONING_FIELDS and isinstance(value, str):
+                self._reasoning[name].append(value)
+            else:
+                self._other_fields[name] = value
+        return text
 
-def _whole_detail(pieces: list[Json]) -> Json:
-    whole = pieces[0] | {name: value for piece in pieces for name, value in piece.items() if value}
-    for name in whole.keys() & {"text", "summary"}:
-        whole[name] = joined(piece.get(name) or "" for piece in pieces)
-    return whole
+    def _read_content(self, content: str | list[Json]) -> str:
+        if isinstance(content, str):
+            return content
+        text = ""
+        for part in content:
+            if part.get("type") == "thinking":
+                self._thinking += [inner.get("text", "") for inner in part["thinking"]]
+            text += part.get("text") or ""
+        return text
+
+    def _read_reasoning_detail(self, piece: Json) -> None:
+        previous = self._reasoning_details[-1][-1] if self._reasoning_details else {}
+        if _continues_detail(piece, previous):
+            self._reasoning_details[-1].append(piece)
+        else:
+            self._reasoning_details.append([piece])
+
+    def _read_call(self, piece: Json) -> None:
+        function = piece.get("function") or {}
+        name = function.get("name")
+        arguments = function.get("arguments")
+        call = self._call_continued_by(piece.get("index"), piece.get("id"), name, arguments)
+        if call is None:
+            call = _PartialCall(piece.get("index"))
+            self._calls.append(call)
+
+        call.id = call.id or piece.get("id") or ""
+        call.name = call.name or name or ""
+        if arguments:
+            call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        extra = without(piece, "index", "id", "type") | {"function": without(function, "name", "arguments")}
+        call.extra |= {key: value for key, value in extra.items() if value not in (None, {})}
+
+    def _call_continued_by(
+        self, index: int | None, call_id: str | None, name: str | None, arguments: Any
+    ) -> _PartialCall | None:
+        """The call that a piece adds to, or None if the piece starts a new call.
+
+        OpenAI gives each call its own index. Other servers give no index, or one index to all calls, or one
+        id to all, and some repeat the name in every piece. So no one field can decide.
+        """
+        candidates = [call for call in self._calls if index is None or index == call.index]
+        if not candidates:
+            return None
+        with_same_id = [call for call in candidates if call_id and call.id == call_id]
+        call = (with_same_id or candidates)[-1]
+
+        if not (name and call.name):  # Only a second name can start a new call.
+            return call
+        if name != call.name:
+            return None
+        if call_id and call.id and call_id != call.id:
+            return None
+        # The name is repeated. That is a second call of the same tool only if the first has all its
+        # arguments, and this is more than an empty piece that closes it.
+        if call.has_complete_arguments() and (arguments or index is None):
+            return None
+        return call
+
+    def _is_complete(self) -> bool:
+        if self.done:
+            return True
+        # Some servers never send `[DONE]`, so a finish reason is enough. But some follow `length` with an
+        # error, in place of the usage.
+        if self._finish_reason == "length":
+            return bool(self._usage)
+        return bool(self._finish_reason)
+
+    def _finish_call(self, call: _PartialCall) -> ToolCall:
+        cut_off = self._finish_reason == "length" and call is self._calls[-1]
+        arguments = join_chunks(call.arguments)
+        return parse_tool_call(call.id, call.name, arguments, cut_off=cut_off, extra=call.extra or None)
+
+    def _server_fields(self) -> Json:
+        fields = self._other_fields | {name: join_chunks(pieces) for name, pieces in self._reasoning.items()}
+        if self._reasoning_details:
+            fields["reasoning_details"] = [_merged_detail(pieces) for pieces in self._reasoning_details]
+        thinking = join_chunks(self._thinking)
+        if thinking:  # This is stored only to be read. In a request, the reply's text replaces `content`.
+            fields["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}]
+        return fields
+
+
+def _continues_detail(piece: Json, previous: Json) -> bool:
+    """Whether two pieces belong to one reasoning detail. Encrypted data comes whole; a signature ends one."""
+    if piece.get("type") != previous.get("type") or piece.get("index") != previous.get("index"):
+        return False
+    return bool(previous) and "data" not in piece and not previous.get("signature")
+
+
+def _merged_detail(pieces: list[Json]) -> Json:
+    """One reasoning detail: its texts are joined, and each other field has its last non-empty value."""
+    detail = dict(pieces[0])
+    for piece in pieces:
+        detail.update({name: value for name, value in piece.items() if value})
+    for name in ("text", "summary"):
+        if name in detail:
+            detail[name] = join_chunks(piece.get(name) or "" for piece in pieces)
+    return detail
 
 
 def _usage_of(usage: Json) -> Usage:
     return Usage(
-        input_tokens=count(usage, "prompt_tokens"),
-        output_tokens=count(usage, "completion_tokens"),
-        cache_read_tokens=count(usage, "prompt_tokens_details", "cached_tokens"),
-        cache_write_tokens=count(usage, "prompt_tokens_details", "cache_write_tokens"),
-        reasoning_tokens=count(usage, "completion_tokens_details", "reasoning_tokens"),
+        input_tokens=token_count(usage, "prompt_tokens"),
+        output_tokens=token_count(usage, "completion_tokens"),
+        cache_read_tokens=token_count(usage, "prompt_tokens_details", "cached_tokens"),
+        cache_write_tokens=token_count(usage, "prompt_tokens_details", "cache_write_tokens"),
+        reasoning_tokens=token_count(usage, "completion_tokens_details", "reasoning_tokens"),
     )

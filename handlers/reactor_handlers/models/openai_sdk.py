@@ -1,4 +1,4 @@
-"""What OpenAI's two APIs share: the client, and reading its streams."""
+"""What OpenAI's two APIs share: the client, server-sent events, and the forms of schemas."""
 
 import abc
 import json
@@ -8,61 +8,76 @@ from typing import Any, ClassVar
 from reactor import ModelRequest, Tool
 from reactor_handlers.extras import needs_extra
 from reactor_handlers.models import failures
-from reactor_handlers.models.adapter import Adapter, transport_options
-from reactor_handlers.models.schemas import parameters_of, with_items
+from reactor_handlers.models.api import Attempt, ProviderAPI
+from reactor_handlers.models.clients import client_options, missing_key_error
+from reactor_handlers.models.schemas import as_plain_object, with_array_items
 from reactor_handlers.models.transcript import Json
 
 DONE = "[DONE]"
-_LARGEST_EVENT = 128 * 2**20  # One may hold a whole generated image.
+_MAX_EVENT_BYTES = 128 * 2**20  # One event may hold a whole generated image.
 
 
-class OpenAIAdapter(Adapter):
-    """A model behind the `openai` package."""
+class OpenAIAPI(ProviderAPI):
+    """A format that is spoken through the `openai` package.
 
-    _prefix = "OPENAI"
-    _serves_without_key: ClassVar[bool] = False
+    Attributes:
+        allows_keyless_servers: With a base URL, no key is required.
+    """
 
-    def _new_client(self, **options: Any) -> Any:
+    package = "openai"
+    allows_keyless_servers: ClassVar[bool] = False
+
+    @classmethod
+    def new_client(cls, model: str, base_url: str | None, api_key: str | None) -> Any:
         with needs_extra("openai"):
             import openai
-        if not (options["api_key"] or (options["base_url"] and self._serves_without_key)):
-            raise self._no_key()
-        options["api_key"] = options["api_key"] or "none"
-        return openai.AsyncOpenAI(**options, **transport_options(openai))
+        if not api_key:
+            if not (base_url and cls.allows_keyless_servers):
+                raise missing_key_error(model, cls.package)
+            api_key = "none"  # The SDK insists on one.
+        return openai.AsyncOpenAI(base_url=base_url, api_key=api_key, **client_options(openai))
 
     @abc.abstractmethod
-    def _open(self, client: Any, **arguments: Any) -> Any: ...
+    def open_response(self, client: Any, **arguments: Any) -> Any:
+        """Call this API's endpoint. Returns an async context manager for the raw response."""
 
-    async def _events(self, client: Any, body: Json) -> AsyncGenerator[Any, None]:
-        # The SDK would walk the whole history of a body given as arguments, and its own stream hides
-        # whether `[DONE]` came, without which a cut reply can pass for a whole one.
+    async def events(self, attempt: Attempt, body: Json) -> AsyncGenerator[Any, None]:
         import httpx2
 
-        async with self._open(client, model=self.name, stream=True, extra_body=body, **self._options) as raw:
-            async for sent in httpx2.EventSource(raw.http_response, _LARGEST_EVENT):
-                if sent.data.startswith(DONE):
+        # The body goes as `extra_body`, because the SDK would walk the whole history of one that is given
+        # as arguments. The events are parsed here, because the SDK's own stream hides whether `[DONE]` came,
+        # and without that a truncated reply can look complete.
+        async with self.open_response(
+            attempt.client, model=attempt.model, stream=True, extra_body=body, **self.sdk_options
+        ) as response:
+            async for event in httpx2.EventSource(response.http_response, _MAX_EVENT_BYTES):
+                if event.data.startswith(DONE):
                     yield DONE
-                elif sent.data:
-                    yield _checked(sent.event, sent.data)
+                elif event.data:
+                    yield _parse_event(event.event, event.data)
 
 
-def _checked(name: str, text: str) -> Any:
+def _parse_event(name: str, data: str) -> Any:
+    """The JSON of a server-sent event. Raises a `ModelError` if it is not JSON, or reports an error."""
     try:
-        event = json.loads(text)
+        event = json.loads(data)
     except ValueError:
-        event = {"error": text if name == "error" else f"the stream holds something other than JSON: {text}"}
-    if isinstance(event, dict) and (event.get("error") or "error" in (name, event.get("type"))):
-        raise failures.reported(event)
+        if name == "error":
+            event = {"error": data}
+        else:
+            event = {"error": f"the stream holds something other than JSON: {data}"}
+    if isinstance(event, dict) and (name == "error" or event.get("type") == "error" or event.get("error")):
+        raise failures.from_body(event)
     return event
 
 
 def answer_format(request: ModelRequest) -> Json | None:
-    """The schema of a typed answer, if it is of an object: OpenAI takes no other."""
+    """The format of a typed answer, if its schema is an object's. OpenAI accepts no other kind."""
     if request.output_schema and request.output_schema.get("type") == "object":
-        return {"name": "answer", "schema": with_items(request.output_schema), "strict": False}
+        return {"name": "answer", "schema": with_array_items(request.output_schema), "strict": False}
     return None
 
 
-def function_of(tool: Tool) -> Json:
-    parameters = with_items(parameters_of(tool.parameters))
+def function_definition(tool: Tool) -> Json:
+    parameters = with_array_items(as_plain_object(tool.parameters))
     return {"name": tool.name, "description": tool.description, "parameters": parameters}

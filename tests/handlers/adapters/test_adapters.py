@@ -27,6 +27,7 @@ from reactor import (
     MemoryJournal,
     ReactorError,
     Replace,
+    Reply,
     ToolCall,
     after_model,
     after_tool,
@@ -305,3 +306,13 @@ async def test_a_graph_that_pauses_goes_on_in_the_next_tracked_turn():
             outcomes.append(turn.result.outcome)
     assert outcomes == ["interrupted", "done"]
     assert [m.text for m in turn.result.new_messages] == ["Go.", "", "yes", "Done."]
+
+
+async def test_a_library_may_change_the_calls_that_a_hook_gave_it():
+    rewrite = after_model(lambda reply: Replace(Reply(tool_calls=[ToolCall("c", "nap", {"seconds": [2]})])))
+    host = Host()
+    host.script = [naps(1)]
+    async with track(hooks=[rewrite]) as tracker, tracker.turn("Go.") as turn:
+        [message] = await for_langgraph.Tracking().ask(Scripted(host=host), [HumanMessage("Go.")])
+        message.tool_calls[0]["args"]["seconds"].append(3)
+        assert turn.messages[1].tool_calls[0].arguments == {"seconds": [2]}

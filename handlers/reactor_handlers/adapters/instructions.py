@@ -4,9 +4,14 @@ from reactor import ModelStep, ReactorError, TrackedTurn
 
 
 def added_instructions(turn: TrackedTurn, step: ModelStep) -> str:
-    """The instructions that hooks set. A change to the messages is an error: it must not go unheeded."""
-    shown, kept = step.request.messages, turn.messages
-    if shown is not kept and list(shown) != list(kept):
+    """The instructions that hooks set for this step.
+
+    Raises:
+        ReactorError: A hook changed the messages. An adapter cannot apply that, and must not ignore it.
+    """
+    requested = step.request.messages
+    recorded = turn.messages
+    if requested is not recorded and list(requested) != list(recorded):
         raise ReactorError(
             "a before_model hook changed the messages, which this library keeps for itself; "
             "through an adapter, a hook can add instructions, or abort"

@@ -1,0 +1,71 @@
+"""What the readers of the three stream formats share."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import msgspec
+
+from reactor import ToolCall
+from reactor_handlers.models.transcript import Json
+
+
+class StreamReader(Protocol):
+    """Builds a reply from a stream's events.
+
+    Attributes:
+        done: It has read the stream's last event.
+    """
+
+    done: bool
+
+    def read(self, event: Any) -> str:
+        """Read one event, and return the text that it adds to the reply."""
+
+
+def join_chunks(chunks: Iterable[str]) -> str:
+    """Join streamed text, and repair any UTF-16 surrogate pair that the server split between chunks."""
+    text = "".join(chunks)
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def parse_object(text: str) -> Json | None:
+    """The JSON object in the text, or None if it holds anything else."""
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except (ValueError, RecursionError):
+        return None
+
+
+def parse_tool_call(
+    call_id: str, name: str, arguments: str, *, cut_off: bool, extra: Json | None = None
+) -> ToolCall:
+    """A tool call from the text of its arguments. If that is not a JSON object, the call has an `error`.
+
+    Args:
+        call_id: The call's id.
+        name: The tool's name.
+        arguments: The arguments, as JSON text.
+        cut_off: The reply reached its token limit in this call. Empty arguments may then be unfinished,
+            so they are not taken to mean `{}`.
+        extra: The server's own fields of the call, to be sent back with it.
+    """
+    if not cut_off and arguments.strip() in ("", "null"):
+        return ToolCall(call_id, name, {}, extra=extra)
+    parsed = parse_object(arguments)
+    if parsed is not None:
+        return ToolCall(call_id, name, parsed, extra=extra)
+    if cut_off:
+        problem = "were cut off by the token limit"
+    else:
+        problem = f"are not a JSON object ({arguments[:200]!r})"
+    return ToolCall(call_id, name, {}, f"The arguments {problem}, so the tool did not run.", extra)
+
+
+def token_count(usage: Any, *path: str) -> int:
+    """The count at this path in a usage report, in which any level may be missing or null."""
+    value = usage
+    for name in path:
+        value = (value or {}).get(name)
+    return int(value or 0)
