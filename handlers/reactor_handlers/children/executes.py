@@ -59,7 +59,7 @@ def as_execute(
         next_event = event if isinstance(event, str) else event(result)
         if not (isinstance(next_event, str | Event) and next_event):
             raise TypeError(
-                f"the event for {child.name}'s answer must be a name or an Event, got {next_event!r}"
+                f"the event for {child.name}'s answer must be a name or an Event, not {next_event!r}"
             )
         if isinstance(next_event, str):
             return Event(next_event, result.output)

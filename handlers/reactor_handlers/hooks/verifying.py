@@ -31,7 +31,7 @@ def verifier(check: Check | None = None, /, *, tries: int | None = 3, timeout: f
         return functools.partial(verifier, tries=tries, timeout=timeout)
     as_hook = after_model(check)  # Made only to learn which parameters the check takes.
     if as_hook.arity != 1:
-        raise BuildError("a verifier's check must take (reply) or (reply, ctx), got one that takes no reply")
+        raise BuildError("a verifier's check must take (reply) or (reply, ctx), got (request, reply)")
 
     async def verify(reply: Reply, ctx: RunContext) -> Deny | Abort | None:
         if reply.tool_calls:
