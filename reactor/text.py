@@ -1,15 +1,15 @@
 """Turns bytes that a user supplies into text: logs, scenario files, machine files and piped input.
 
-The encoding is UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `jsonyx.detect_encoding` tells
-which from the first four bytes, by the fixed rule that JSON and YAML share. A statistical detector would not
-do here: it can take a UTF-8 log with one damaged line for another encoding, and so garble every line.
+The encoding is UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `json.detect_encoding`, which
+`json.loads` uses, tells which from the first four bytes, by the fixed rule that JSON and YAML share. Python's
+manual does not list it, so CI tests it on the newest Python too. A statistical detector would not do here: it
+can take a UTF-8 log with one damaged line for another encoding, and so garble every line.
 """
 
 import codecs
 import itertools
+import json
 from collections.abc import Iterable, Iterator
-
-import jsonyx
 
 from reactor.errors import BuildError
 
@@ -58,4 +58,4 @@ def _with_encoding(blocks: Iterable[bytes]) -> tuple[str, Iterator[bytes]]:
     """A stream's encoding, and all of its blocks, including the one that was read to find it."""
     blocks = iter(blocks)
     first = next(blocks, b"")
-    return jsonyx.detect_encoding(first), itertools.chain([first], blocks)
+    return json.detect_encoding(first), itertools.chain([first], blocks)

@@ -49,17 +49,24 @@ class Limits:
     def __post_init__(self) -> None:
         mistakes = []
         for name in self.__slots__:
-            value = getattr(self, name)
-            if value is None and name != "retry_delay":
-                continue
-            in_seconds = name.endswith(("_timeout", "_delay"))
-            may_be_zero = name in ("model_retries", "retry_delay", "cleanup_timeout", "max_transitions")
-            if not is_amount(value, fractional=in_seconds, zero=may_be_zero):
-                kind = "number of seconds" if in_seconds else "whole number"
-                least = "0 or more" if may_be_zero else "above 0"
-                mistakes.append(f"Limits: {name} is a {kind}, {least}, so it cannot be {value!r}")
+            try:
+                check_limit(name, getattr(self, name))
+            except ValueError as error:
+                mistakes.append(f"Limits: {error}")
         if mistakes:
             raise BuildError(*mistakes)
+
+
+def check_limit(name: str, value: object) -> None:
+    """Raise `ValueError` unless this is a value that the field of `Limits` with this name may have."""
+    if value is None and name != "retry_delay":
+        return
+    in_seconds = name.endswith(("_timeout", "_delay"))
+    may_be_zero = name in ("model_retries", "retry_delay", "cleanup_timeout", "max_transitions")
+    if not is_amount(value, fractional=in_seconds, zero=may_be_zero):
+        kind = "number of seconds" if in_seconds else "whole number"
+        least = "0 or more" if may_be_zero else "above 0"
+        raise ValueError(f"{name} is a {kind}, {least}, so it cannot be {value!r}")
 
 
 def is_amount(value: object, fractional: bool = True, zero: bool = False) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, overload
 from reactor.errors import BuildError, EventDeclined
 from reactor.machine.types import C, Event, Route, Row, State, Transition
 from reactor.machine.validation import find_mistakes, lineage
+from reactor.mistakes import Mistake
 from reactor.suggestions import checks_keywords, did_you_mean
 
 if TYPE_CHECKING:
@@ -180,9 +181,9 @@ class Machine(Generic[C]):
             if not self._is_leaf(name):
                 continue
             if name not in reached:
-                found.append(f"state '{name}' is unreachable")
+                found.append(Mistake(f"state '{name}' is unreachable", name))
             elif not state.final and name not in successors:
-                found.append(f"state '{name}' is a dead end")
+                found.append(Mistake(f"state '{name}' is a dead end", name))
         return tuple(found)
 
     def to_mermaid(self, path: Sequence[Row] | None = None) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from reactor.machine.types import TIMEOUT, Row, State, name_of
+from reactor.mistakes import INITIAL, Mistake
 from reactor.suggestions import did_you_mean
 
 
@@ -33,19 +34,20 @@ def find_mistakes(initial: str | None, declared: Sequence[State], rows: Sequence
     if initial is None:
         yield "there is no initial state"
     elif initial not in states:
-        yield f"the initial state '{initial}' is not defined{did_you_mean(initial, states)}"
+        hint = did_you_mean(initial, states)
+        yield Mistake(f"the initial state '{initial}' is not defined{hint}", INITIAL)
     for name, count in Counter(state.name for state in declared).items():
         if count > 1:
-            yield f"state '{name}' is defined {count} times"
+            yield Mistake(f"state '{name}' is defined {count} times", name)
     for state in states.values():
         for mistake in _state_mistakes(state, states, rows):
-            yield f"state '{state.name}': {mistake}"
+            yield Mistake(f"state '{state.name}': {mistake}", state.name)
 
     seen: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         earlier_rows = seen.setdefault((row.source, row.event), [])
         for mistake in _row_mistakes(row, states, earlier_rows):
-            yield f"row {row}: {mistake}"
+            yield Mistake(f"row {row}: {mistake}", row)
         earlier_rows.append(row)
 
 

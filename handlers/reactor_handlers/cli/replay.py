@@ -13,8 +13,8 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from reactor import Agent, BuildError
-from reactor_handlers._paths import is_same_file
 from reactor_handlers.cli.terminal import console, one_line
+from reactor_handlers.paths import is_same_file
 
 if TYPE_CHECKING:
     from reactor_handlers.logs import Report

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from reactor import BuildError
+from reactor.mistakes import ScenarioMistake
 from reactor_handlers.cli.terminal import console, one_line, printable
 
 _YAML_SUFFIXES = (".yaml", ".yml")
@@ -167,15 +168,14 @@ def _import_user_code(
 
 
 def _name_source(mistake: str, file: Path, scenario: Any, added_faults: list[Any]) -> str:
-    """Reword a mistake for the command line: `scenario.` becomes the file or option that it came from."""
+    """Reword a mistake in a scenario for the command line, to name the file or option that it came from."""
+    if not isinstance(mistake, ScenarioMistake):
+        return mistake
     first_added = len(scenario.faults) - len(added_faults)
     for index, fault in enumerate(added_faults, first_added):
-        path = f"scenario.faults[{index}].at"
-        if mistake.startswith(path):
-            return f"--{fault.do}-at{mistake.removeprefix(path)}"
-    if mistake.startswith("scenario."):
-        return f"{file}: {mistake.removeprefix('scenario.')}"
-    return mistake
+        if mistake.subject == f"faults[{index}].at":
+            return f"--{fault.do}-at: {mistake.cause}"
+    return f"{file}: {mistake.subject}: {mistake.cause}"
 
 
 @contextlib.contextmanager

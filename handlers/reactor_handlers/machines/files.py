@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from reactor import BuildError, Machine, ReactorWarning, Row, State, did_you_mean
+from reactor.mistakes import INITIAL, Mistake
 from reactor.testing import read_duration
 from reactor_handlers.machines.documents import Node, read_document
 
@@ -118,14 +119,16 @@ class _TableReader:
     def __init__(self, functions: Mapping[str, Any] | None) -> None:
         self._functions = functions
         self._placeholders: dict[str, Callable[..., Any]] = {}
-        self._places: dict[str, str] = {}  # By the words that a table's own messages begin with.
+        self._places: list[tuple[object, str]] = []  # Where the subject of each possible `Mistake` is.
         self.mistakes: list[str] = []
 
     def with_place(self, message: str, path: Path) -> str:
         """A mistake or a warning from `Machine`, after the place of the state or row that it is about."""
-        known = [words for words in self._places if message.startswith(words)]
-        place = self._places[max(known, key=len)] if known else path
-        return f"{place}: {message}"
+        # The latest that is equal: of two rows that are the same, the second is the mistake.
+        for subject, place in reversed(self._places):
+            if isinstance(message, Mistake) and message.subject == subject:
+                return f"{place}: {message}"
+        return f"{path}: {message}"
 
     def fields(self, node: Node, known: tuple[str, ...], what: str) -> dict[str, Node]:
         """A mapping's values by their keys in lower case, without the empty ones. `what` is for messages."""
@@ -156,7 +159,7 @@ class _TableReader:
 
     def initial_state(self, node: Node | None) -> str | None:
         if node is not None:
-            self._places["the initial state"] = node.place
+            self._places.append((INITIAL, node.place))
         return self.name(node)
 
     def states(self, node: Node, parent: str | None) -> list[State]:
@@ -197,14 +200,14 @@ class _TableReader:
             callbacks = {role: self._function(fields.get(role)) for role in _ROW_CALLBACKS}
             for source, event in itertools.product(sources, events):
                 row = Row(source, event, target, **callbacks)
-                self._places[f"row {row}"] = item.place
+                self._places.append((row, item.place))
                 rows.append(row)
         return rows
 
     def _state(self, key: Node, settings: Node, parent: str | None) -> list[State]:
         name = self.name(key) or ""
         fields = self.fields(settings, _STATE_KEYS, "a state")
-        self._places[f"state '{name}'"] = key.place
+        self._places.append((name, key.place))
         if parent and "parent" in fields:
             mistake = f"state '{name}' is nested in '{parent}', so it takes no `parent`"
             self._add_mistake(fields["parent"], mistake)

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from reactor import Agent, BuildError, Machine, did_you_mean
-from reactor_handlers._paths import is_same_file
 from reactor_handlers.machines.documents import SUFFIXES
 from reactor_handlers.machines.files import load_machine
+from reactor_handlers.paths import is_same_file
 
 
 def find_machine(spec: str, callbacks: str | None = None) -> Machine[Any]:

@@ -18,8 +18,9 @@ from msgspec import Struct
 from msgspec.structs import FieldInfo
 
 from reactor.core.codec import decode, encode
-from reactor.core.limits import Limits
+from reactor.core.limits import Limits, check_limit
 from reactor.errors import BuildError, DataError
+from reactor.mistakes import scenario_mistake
 from reactor.suggestions import did_you_mean
 from reactor.testing.scenarios.moments import Point, read_duration, read_moment, write_duration
 from reactor.testing.scenarios.scenario import (
@@ -80,7 +81,7 @@ def checked(scenario: Scenario | Mapping[str, Any]) -> Scenario:
     validator = _Validator()
     result: Scenario = validator.convert(scenario, Scenario, ())
     if validator.mistakes:
-        raise BuildError(*(f"{_dotted(('scenario', *path))}: {cause}" for path, cause in validator.mistakes))
+        raise BuildError(*(scenario_mistake(_dotted(path), cause) for path, cause in validator.mistakes))
     return result
 
 
@@ -260,9 +261,9 @@ class _Validator:
                 value = None
             if value is not None and name.endswith(("_timeout", "_delay")):
                 value = read_duration(value)
-            Limits(**{name: value})  # Raises if the value is out of range.
+            check_limit(name, value)
         except ValueError as error:
-            self.mistakes.append(((*path, key), str(error).removeprefix("Limits: ")))
+            self.mistakes.append(((*path, key), str(error)))
         return value
 
 

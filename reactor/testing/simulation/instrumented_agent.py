@@ -18,6 +18,7 @@ from reactor.agent.spec import AgentSpec
 from reactor.agent.tools import Tool
 from reactor.errors import BuildError
 from reactor.machine.types import Transition
+from reactor.mistakes import scenario_mistake
 from reactor.runtime.hooks import Abort, Ask, Deny, Hook, before
 from reactor.runtime.loop import Loop
 from reactor.suggestions import did_you_mean, nearest_word
@@ -169,7 +170,7 @@ class InstrumentedAgent:
         for name in self._scenario.tools:
             if name not in in_use and nearest_word(name, unscripted) is not None:
                 hint = did_you_mean(name, unscripted)
-                raise BuildError(f"scenario.tools: the agent has no tool {name!r}{hint}")
+                raise BuildError(scenario_mistake("tools", f"the agent has no tool {name!r}{hint}"))
 
     def _tools(self) -> list[Tool]:
         """The agent's own tools, and a fake for each other tool that the scenario needs."""

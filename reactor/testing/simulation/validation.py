@@ -7,6 +7,7 @@ from reactor.agent.agent import Agent
 from reactor.errors import BuildError
 from reactor.machine.table import Machine
 from reactor.machine.types import Event
+from reactor.mistakes import scenario_mistake
 from reactor.suggestions import did_you_mean
 from reactor.testing.scenarios.scenario import EventLine, Scenario, UserLine
 
@@ -29,9 +30,9 @@ def check_faults(subject: Agent[Any] | Machine[Any], scenario: Scenario) -> None
     for index, fault in enumerate(scenario.faults):
         if isinstance(subject, Agent):
             if fault.do == "event":
-                raise BuildError(f"scenario.faults[{index}]: {fault.do!r} is for a plain machine")
+                raise BuildError(scenario_mistake(f"faults[{index}]", f"{fault.do!r} is for a plain machine"))
         elif fault.do in _AGENT_FAULTS:
-            raise BuildError(f"scenario.faults[{index}]: {fault.do!r} is for an agent")
+            raise BuildError(scenario_mistake(f"faults[{index}]", f"{fault.do!r} is for an agent"))
         elif fault.do == "event":
             _check_name(f"faults[{index}]", "event", fault.text, subject.events)
 
@@ -40,26 +41,26 @@ def _check_fits_agent(scenario: Scenario) -> None:
     for index, line in enumerate(scenario.script):
         if isinstance(line, EventLine):
             raise BuildError(
-                f"scenario.script[{index}]: this line is for a plain machine, and none was given"
+                scenario_mistake(f"script[{index}]", "this line is for a plain machine, and none was given")
             )
     _check_unset(scenario, ("states", "context", "until"), meant_for="a plain machine")
     has_user_line = any(isinstance(line, UserLine) for line in scenario.script)
     has_message_fault = any(fault.do in ("message", "news") for fault in scenario.faults)
     if not has_user_line and not has_message_fault:
-        raise BuildError("scenario.script: nothing starts a turn; begin it with a `user` line")
+        raise BuildError(scenario_mistake("script", "nothing starts a turn; begin it with a `user` line"))
 
 
 def _check_fits_machine(scenario: Scenario) -> None:
     for index, line in enumerate(scenario.script):
         if not isinstance(line, EventLine):
-            raise BuildError(f"scenario.script[{index}]: this line is for an agent, not a machine")
+            raise BuildError(scenario_mistake(f"script[{index}]", "this line is for an agent, not a machine"))
     _check_unset(scenario, ("tools", "responds"), meant_for="an agent")
 
 
 def _check_unset(scenario: Scenario, keys: Collection[str], meant_for: str) -> None:
     for key in keys:
         if getattr(scenario, key) != getattr(_DEFAULTS, key):
-            raise BuildError(f"scenario.{key}: this key is for {meant_for}")
+            raise BuildError(scenario_mistake(key, f"this key is for {meant_for}"))
 
 
 def _check_names(table: Machine[Any], scenario: Scenario) -> None:
@@ -84,4 +85,6 @@ def _check_names(table: Machine[Any], scenario: Scenario) -> None:
 
 def _check_name(place: str, what: str, name: object, known: Collection[str]) -> None:
     if name is not None and str(name) not in known:
-        raise BuildError(f"scenario.{place}: the table has no {what} {name!r}{did_you_mean(name, known)}")
+        raise BuildError(
+            scenario_mistake(place, f"the table has no {what} {name!r}{did_you_mean(name, known)}")
+        )
