@@ -131,7 +131,14 @@ class AgentDriver:
         """Pass the host's result for a call through the `after_tool` hooks, and have it journalled."""
         context = LocalJobContext(self, NoTask(tokens.for_tool(call.id)))
         self.policy.partial_results[context.task.token] = context.partial
-        await context.report(await jobs.review_result(self.spec, context, call, result))
+        try:
+            event = await jobs.review_result(self.spec, context, call, result)
+        except BaseException:
+            # The call still waits for a result, so its timeout must run again.
+            self.policy.partial_results.pop(context.task.token, None)
+            self.loop.reschedule()
+            raise
+        await context.report(event)
 
     async def _ask_approver(self, approval: Approval) -> Event | None:
         approver = self._options.approver
@@ -186,7 +193,7 @@ class AgentDriver:
         for ending in new.endings[len(old.endings) :]:
             for number in ending.numbers:
                 self._turn_contexts.pop(number, None)
-            if envelope.cause:
+            if envelope.cause is not None:
                 self.failure_causes = dict.fromkeys(ending.numbers, envelope.cause)
 
     def _run_around_turn(self, c: Conversation) -> None:
@@ -206,10 +213,10 @@ class AgentDriver:
 
     # Opening, resting and closing
 
-    def opened(self) -> None:
+    def on_opened(self) -> None:
         self.charge_parent()  # A resumed child first tells of all that it had spent.
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         if self._around_turn:
             self._around_turn.end(None)
 

@@ -130,7 +130,7 @@ class Feed:
             if entry is not None and not may_grow:
                 index, parts_read = index + 1, 0
                 await anyio.lowlevel.checkpoint_if_cancelled()
-            elif loop.error:
+            elif loop.error is not None:
                 raise loop.closed_error()
             elif loop.closed:
                 return

@@ -78,7 +78,7 @@ class LocalJobContext:
         if not isinstance(text, str):
             raise TypeError(f"request.stream must be given text, got {type(text).__name__}")
         loop = self.session.loop
-        if self.task.cancelled or self.task.done or loop.call_on_loop_thread(self.stream, text):
+        if self.task.cancelled or self.task.done or loop.forward_from_other_thread(self.stream, text):
             return
         self.partial.last_output = loop.now()
         if text:
@@ -87,7 +87,7 @@ class LocalJobContext:
             self.session.feed.add_text(text)
 
     def retract(self) -> None:
-        if self.session.loop.call_on_loop_thread(self.retract):
+        if self.session.loop.forward_from_other_thread(self.retract):
             return
         if self.partial.chunks and not (self.task.cancelled or self.task.done):
             self.partial.chunks = []

@@ -107,6 +107,7 @@ async def _review_reply(spec: AgentSpec, context: JobContext, request: ModelRequ
             return Event("failed", Stop(reason=describe(failure), instead_of=_event_name(reply)))
         if isinstance(verdict, Abort):
             return _aborted(verdict, instead_of=_event_name(reply))
+        reply = validation.reply(reply, "the hooks' reply")  # One may have changed it in place.
         if verdict:
             return Event("denied", Denial(_event_name(reply), reason_of(verdict), reply))
 
@@ -125,8 +126,9 @@ def _event_name(reply: Reply) -> str:
 
 def _request(spec: AgentSpec, context: JobContext) -> ModelRequest:
     agent, messages = spec.agent, context.conversation.visible
+    schema = plain_copy(spec.output_schema)
     return ModelRequest(
-        agent.instructions, messages, agent.tools, "auto", spec.output_schema, context.stream, context.retract
+        agent.instructions, messages, agent.tools, "auto", schema, context.stream, context.retract
     )
 
 

@@ -20,7 +20,8 @@ class ModelRequest:
     Attributes:
         instructions: The system prompt.
         messages: The conversation, as a read-only view.
-        tools: The tools, each with `.name`, `.description` and `.parameters`.
+        tools: The tools, each with `.name`, `.description` and `.parameters`. They are the agent's own, so
+            change a copy.
         tool_choice: `none` asks for an answer without calls, though the tools stay listed.
         output_schema: The JSON Schema that the final answer must fit, if it is typed.
         stream: Call it with each piece of text as it comes. An empty piece only says "still alive".

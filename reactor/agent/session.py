@@ -220,7 +220,7 @@ class Session(RunBase[Conversation], Generic[OutputT]):
         Raises:
             LookupError: No such approval is waiting.
         """
-        await self._answer(requests.approve(id))
+        await self._settle_approval(requests.approve(id))
 
     async def deny(self, id: str, reason: str = "The user did not approve this call.") -> None:
         """Give a call that waits for approval a `denied` result.
@@ -232,7 +232,7 @@ class Session(RunBase[Conversation], Generic[OutputT]):
         Raises:
             LookupError: No such approval is waiting.
         """
-        await self._answer(requests.deny(id, reason))
+        await self._settle_approval(requests.deny(id, reason))
 
     async def provide(self, call_id: str, result: Any) -> None:
         """Give a call of one of the host's own tools its result.
@@ -299,7 +299,7 @@ class Session(RunBase[Conversation], Generic[OutputT]):
             if count < len(c.endings):
                 yield result_of(c, c.endings[count], self._driver.spec.agent.output)
                 count += 1
-            elif loop.error:
+            elif loop.error is not None:
                 raise loop.closed_error()
             elif loop.closed:
                 return
@@ -337,7 +337,7 @@ class Session(RunBase[Conversation], Generic[OutputT]):
             self._turns[number] = Turn(self._driver, number, None, True)
         return self._turns[number]
 
-    async def _answer(self, event: Event) -> None:
+    async def _settle_approval(self, event: Event) -> None:
         try:
             await self._driver.loop.send(event, "result")
         except EventDeclined:

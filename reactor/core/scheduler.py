@@ -16,7 +16,10 @@ Temporal workflow's `Run` (`worker/run.py`), and the checker (`testing/checking/
 
 The *current* event goes through these stages before the next one is taken:
 
-    before hooks ─▶ step ─▶ write ─▶ callbacks ─▶ after hooks ─▶ answer the sender, start jobs
+    before hooks ─▶ step ─▶ write ─▶ callbacks ─▶ after hooks ─▶ answer the sender
+
+The step's new jobs start at the end, or as soon as an `after` hook has to wait. So a quick `after` hook can
+still interrupt before they do, and a slow one does not hold them up.
 
 The new snapshot takes effect only when its record is written. So no job starts before the journal names it,
 and a step that raises, or whose write fails, never happened. Only cancelling goes ahead of the write,
@@ -46,22 +49,24 @@ leaves the state, the event *preempts*:
     a. The jobs that the row would end are cancelled at once, before any hook or write (`post`).
     b. No job starts until the event has been taken (`_start_jobs`).
     c. A `before` hook that is waiting is cancelled (`_cut_before_hooks_short`), and an `after` hook that is
-       waiting is left to finish by itself (`_detach_after_hooks`). Hooks that have not yet had to wait are
-       never disturbed, so a quick hook that redacts a reply always runs. Nor are callbacks.
+       waiting is left to finish by itself (`_detach_after_hooks`). An event's hooks are not disturbed until
+       one of them waits, so a quick hook that redacts a reply always runs if it comes first. Callbacks are
+       never disturbed.
 
 When its turn comes, the event is an ordinary one. The policy attaches what the cancelled jobs had produced,
 such as streamed text, and the table's row ends the turn.
 
 The look-ahead can be wrong: an event ahead in the queue may take the row away. A job that was cancelled for
 nothing is then treated like one that a crash cut off (`_recover`). It starts again if that is safe, and
-otherwise ends with an event that says it was lost.
+otherwise ends with an event that says it was lost. If instead an event ahead brings a row, the interrupt has
+not preempted. No job starts ahead of it, but it waits for hooks as any event does.
 
 
 4. What moves while a hook waits
 --------------------------------
 
-Besides a preempting event, only the policy's *internal* events, which no hook sees. That is how an agent
-accepts a message while a slow hook runs. There is still at most one write in flight.
+No other event, but for a preempting one and the policy's *internal* events, which no hook sees. That is
+how an agent accepts a message while a slow hook runs. There is still at most one write in flight.
 
 
 5. Who hears of an error
@@ -111,8 +116,9 @@ Stage = Literal["before hooks", "write", "callbacks", "after hooks"]
 JobState = Literal["pending", "running", "preempted"]
 StepFunction = Callable[[Snapshot[Any], Event, float], Step[Any]]
 
-# What a user's guard or update may raise and have reported. Anything else leaves `advance`.
-_USER_ERRORS = (Exception, SystemExit)
+
+def _is_exception(error: BaseException) -> bool:
+    return isinstance(error, Exception)
 
 
 class HookedEvents(Struct, frozen=True):
@@ -148,7 +154,7 @@ class Mailbox:
 
     @property
     def has_preempting_event(self) -> bool:
-        return any(envelope.preempts for envelope in self.urgent)
+        return any(envelope.preempts for envelope in (*self.raised, *self.urgent))
 
     def put(self, envelope: Envelope) -> None:
         if envelope.origin == "user":
@@ -188,6 +194,7 @@ class Scheduler(Generic[C]):
         hooked: Which events have hooks. A shell may assign a new value between calls.
         snapshot: The run as its journal has it.
         start: The jobs of the snapshot's plan that have yet to start.
+        is_error: Whether a guard or update may raise this and have it reported. Else it leaves `advance`.
 
     Attributes:
         snapshot: The run after the last step that was written.
@@ -203,7 +210,12 @@ class Scheduler(Generic[C]):
     """
 
     def __init__(
-        self, policy: Policy[C], hooked: HookedEvents, snapshot: Snapshot[C], start: Iterable[str] = ()
+        self,
+        policy: Policy[C],
+        hooked: HookedEvents,
+        snapshot: Snapshot[C],
+        start: Iterable[str] = (),
+        is_error: Callable[[BaseException], bool] = _is_exception,
     ) -> None:
         self.policy = policy
         self.hooked = hooked
@@ -217,6 +229,7 @@ class Scheduler(Generic[C]):
         self.jobs: dict[str, JobState] = dict.fromkeys(start, "pending")
         self.fired: list[str] = []
         self.detached = 0
+        self._is_error = is_error
         self._commands: list[Command] = []
         self._now = snapshot.time
         self._step_in_callbacks: Step[Any] | None = None
@@ -247,6 +260,17 @@ class Scheduler(Generic[C]):
             return True
         return self.mailbox.blocks_new_work
 
+    @property
+    def takes_internal_events(self) -> bool:
+        """Whether internal events are taken while the current event's hooks wait (rule 4).
+
+        A message that was sent after a Stop must not get ahead of it, or the Stop would end its turn too.
+        """
+        unwritten = list(self.mailbox.urgent)
+        if self.current and self.stage == "before hooks":
+            unwritten.append(self.current)
+        return not any(envelope.origin == "interrupt" and envelope.preempts for envelope in unwritten)
+
     def next_deadline(self, before: float = math.inf) -> float | None:
         """When the shell must next call `fire_timers`, if that is before `before`. Earlier is harmless."""
         earliest = None
@@ -271,7 +295,7 @@ class Scheduler(Generic[C]):
         event = self.policy.resumed_event(self.snapshot)
         if event:
             # This event may settle some of those jobs and move deadlines, so they wait for its write.
-            self._take(Envelope(event, "raised"), event)
+            self._take_step(Envelope(event, "raised"), event)
         else:
             self._recover_from_restart()
         return self._take_commands()
@@ -281,9 +305,12 @@ class Scheduler(Generic[C]):
         may_preempt = envelope.origin in ("interrupt", "timeout", "abort")
         survivors = None
         if may_preempt or self.policy.ends_other_jobs(envelope.event):
-            # A guard that raises here will raise again, and be reported, when the event is handled.
-            with contextlib.suppress(*_USER_ERRORS):
+            try:
                 survivors = jobs_surviving(self.policy.machine, self.latest, envelope.event, now)
+            except BaseException as error:
+                # A guard that fails here will fail again, and be reported, when the event is handled.
+                if not self._is_error(error):
+                    raise
         if survivors is None:
             self.mailbox.put(envelope)
             return []
@@ -338,6 +365,9 @@ class Scheduler(Generic[C]):
 
     def before_hooks_finished(self, ruling: Ruling) -> None:
         """The hooks of `RunBeforeHooks` have answered."""
+        assert self.current
+        if ruling.cause is not None:
+            self.current = replace(self.current, cause=ruling.cause)
         self.ruling = ruling
         self.hook_waits = False
 
@@ -355,7 +385,7 @@ class Scheduler(Generic[C]):
         if self._cut_off_by_restart is not None:
             self._recover_from_restart()
 
-        if write.error:
+        if write.error is not None:
             self._reject(envelope, write.error)
         elif envelope is not self.current or not (taken.route and taken.transition):
             self._finish(envelope)
@@ -451,10 +481,7 @@ class Scheduler(Generic[C]):
                 self._attempt(self._cut_before_hooks_short, current)
                 return True
 
-        # A message that was sent after a Stop must not be accepted ahead of it, or the Stop would end that
-        # message's turn too.
-        stops = (current, *self.mailbox.urgent) if is_deciding else self.mailbox.urgent
-        if any(envelope.origin == "interrupt" and envelope.preempts for envelope in stops):
+        if not self.takes_internal_events:
             return False
         internal = self.mailbox.take_named(self.policy.internal_events)
         if internal:
@@ -471,7 +498,7 @@ class Scheduler(Generic[C]):
         # No hook runs any more, and an event that its hooks could deny must not pass without them.
         if not (self._has_before_hooks(envelope.event) and self.policy.can_deny(envelope.event)):
             with contextlib.suppress(EventDeclined, DataError, LimitExceeded):
-                self._take(envelope, envelope.event)
+                self._take_step(envelope, envelope.event)
         if envelope.origin == "due" and not self.writing:
             self._takes_due_while_closing = False
         return True
@@ -481,7 +508,9 @@ class Scheduler(Generic[C]):
     def _attempt(self, stage: Callable[[Envelope], None], envelope: Envelope) -> None:
         try:
             stage(envelope)
-        except _USER_ERRORS as error:
+        except BaseException as error:
+            if not self._is_error(error):
+                raise
             self._reject(envelope, error)
 
     def _handle(self, envelope: Envelope) -> None:
@@ -496,7 +525,7 @@ class Scheduler(Generic[C]):
         elif self._has_before_hooks(event):
             self._run_before_hooks(envelope)
         else:
-            self._take(envelope, event)
+            self._take_step(envelope, event)
 
     def _record_stale(self, envelope: Envelope) -> None:
         event = envelope.event
@@ -516,7 +545,7 @@ class Scheduler(Generic[C]):
         event, _ = self.policy.stored_form(event)
         found = resolve(self.policy.machine, self.snapshot, event, self._now)
         if found is None:
-            self._take(envelope, event)  # No row takes it, so there is nothing for a hook to decide.
+            self._take_step(envelope, event)  # No row takes it, so there is nothing for a hook to decide.
             return
         self.stage = "before hooks"
         self._commands.append(RunBeforeHooks(event, *found))
@@ -525,7 +554,7 @@ class Scheduler(Generic[C]):
         ruling, self.ruling = self.ruling, None
         assert ruling is not None
         event = ruling.event
-        if ruling.error:
+        if ruling.error is not None:
             self._reject(envelope, ruling.error)
         elif ruling.refused and event.name == ABORTED and self.policy.is_plain:
             self._write(envelope, event, halt, error=_for_sender(envelope, Aborted(event.data)))
@@ -533,17 +562,16 @@ class Scheduler(Generic[C]):
             denied = EventDenied(self.snapshot.state, envelope.event.name, event.data["reason"])
             self._write(envelope, event, skip, error=_for_sender(envelope, denied))
         else:
-            if ruling.cause:
-                envelope = self.current = replace(envelope, cause=ruling.cause)
-            self._take(envelope, event, replaced=ruling.replaced)
+            self._take_step(envelope, event, replaced=ruling.replaced)
             if ruling.abort:
-                # Its cancellations go ahead of the `Write`, which must stay the last command.
-                self._commands[-1:-1] = self.post(Envelope(ruling.abort, "abort"), self._now)
+                write = self._commands.pop()  # It must stay the last command.
+                self._commands += self.post(Envelope(ruling.abort, "abort"), self._now)
+                self._commands.append(write)
 
     def _has_row(self, event: Event) -> bool:
         return resolve(self.policy.machine, self.snapshot, event, self._now) is not None
 
-    def _take(self, envelope: Envelope, event: Event, *, replaced: bool = False) -> None:
+    def _take_step(self, envelope: Envelope, event: Event, *, replaced: bool = False) -> None:
         """Step the table with an event that has passed its hooks."""
         event = self.policy.attach_partial_results(self.snapshot, event)
         try:
@@ -553,7 +581,7 @@ class Scheduler(Generic[C]):
             if envelope.origin == "timeout":
                 # A guard refused it. The record takes the timer out of the plan.
                 self._write(envelope, event, skip)
-            elif envelope.cause and job and not job.idempotent:
+            elif envelope.cause is not None and job and not job.idempotent:
                 # A failure with no row ends the run. The record takes the job out of the plan first, or
                 # every later open would find it cut off, and fail in the same way.
                 self._write(envelope, event, skip, error=declined)
@@ -617,7 +645,7 @@ class Scheduler(Generic[C]):
             self._fail(error)
         elif envelope.sender is not None:
             pass  # `Handled` takes the error to it.
-        elif envelope.cause:
+        elif envelope.cause is not None:
             # The event itself reported a failure. If no row takes that, the first error is the real one.
             self._fail(envelope.cause if declined else error)
         elif envelope.origin == "result" and job:
@@ -642,7 +670,7 @@ class Scheduler(Generic[C]):
         self.mailbox.stop_goes_first = True
         if not self.policy.can_deny(envelope.event):
             # Its hooks could only have watched, so it is taken, ahead of the Stop. A tool's result is kept.
-            self._take(envelope, envelope.event)
+            self._take_step(envelope, envelope.event)
         elif envelope.origin == "result":
             # It goes behind the Stop, which either makes it stale or leaves it to meet its hooks again.
             self.mailbox.put(envelope)

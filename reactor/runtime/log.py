@@ -46,7 +46,9 @@ def log_warning(log: Any, what: str, error: BaseException | None = None, **field
     """Log a warning, if there is a logger, with the error's traceback."""
     if not log:
         return
-    if error:  # As text: given the exception, a renderer may print each frame's locals, and so the messages.
+    if (
+        error is not None
+    ):  # As text: given the exception, a renderer may print each frame's locals, and so the messages.
         fields["exception"] = "".join(traceback.format_exception(error))
     with contextlib.suppress(Exception):
         log.warning(what, **fields)

@@ -56,7 +56,7 @@ from typing import Any, Generic, Protocol
 import anyio
 
 from reactor.calling import maybe_await
-from reactor.core import Job, Snapshot, Step, begin
+from reactor.core import Job, Snapshot, begin
 from reactor.core.codec import check_nesting, decode, encode
 from reactor.core.commands import (
     CancelBeforeHooks,
@@ -115,7 +115,7 @@ class Work:
     key: str
     journal: Journal | None
     deadline: float | None
-    _suspended: Callable[[], bool] = dataclasses.field(default=bool, repr=False, compare=False)
+    _suspended: Callable[[], bool] = dataclasses.field(default=lambda: False, repr=False, compare=False)
 
     @property
     def suspended(self) -> bool:
@@ -144,28 +144,28 @@ class Driver(Protocol):
     def is_at_rest(self, snapshot: Snapshot[Any]) -> bool:
         """Whether a block that ends normally may close without waiting for the jobs."""
 
-    def opened(self) -> None:
+    def on_opened(self) -> None:
         """The run has begun or been resumed."""
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         """The run has closed, and its tasks have ended."""
 
 
 class _Sender:
     """A task that waits in `Loop.send`, and the answer for it."""
 
-    __slots__ = ("answered", "error", "is_job", "snapshot")
+    __slots__ = ("answered", "error", "is_host", "snapshot")
 
-    def __init__(self, answered: OneShotEvent, is_job: bool) -> None:
+    def __init__(self, answered: OneShotEvent, is_host: bool) -> None:
         self.answered = answered
-        self.is_job = is_job
+        self.is_host = is_host
         self.snapshot: Snapshot[Any] | None = None
         self.error: BaseException | None = None
 
     @property
     def awaits_its_write(self) -> bool:
         """Whether it is the host's, and would be told of an error that ended the run now."""
-        return not self.is_job and self.snapshot is None
+        return self.is_host and self.snapshot is None
 
 
 class Loop(Generic[C]):
@@ -212,6 +212,7 @@ class Loop(Generic[C]):
         self._hook_task: Task | None = None  # The hooks or callbacks that the next event waits for.
         self._write_task: Task | None = None
         self._dispatcher: Task | None = None
+        self._is_dispatching = False
         self._is_woken = False
         self._wake_up: OneShotEvent | None = None  # What the dispatcher sleeps on.
         self._timer_deadline = math.inf
@@ -260,10 +261,10 @@ class Loop(Generic[C]):
             try:
                 await self._close()
             except BaseException as raised:
-                error = error or raised
-        if error:
+                error = raised if error is None else error
+        if error is not None:
             raise error
-        if self.error and not self._error_was_raised:
+        if self.error is not None and not self._error_was_raised:
             raise self.error
 
     async def _open(self, lines: Sequence[bytes], context: Any, context_type: Any) -> None:
@@ -277,9 +278,9 @@ class Loop(Generic[C]):
         else:
             await self._begin(context, context_type)
         await self.tasks.wait_for()  # The initial state's callbacks, or the record of the resume.
-        if self.error:
+        if self.error is not None:
             raise self.closed_error()
-        self._driver.opened()
+        self._driver.on_opened()
 
         # Nothing is awaited after this, so the owner's `as` name is bound before any event or job can run.
         self._dispatcher = self.tasks.start(
@@ -305,7 +306,7 @@ class Loop(Generic[C]):
 
         def entered(task: Task, _: None, error: BaseException | None) -> None:
             self._hook_task_ended(task)
-            if error:
+            if error is not None:
                 self.fail(error)
 
         assert first.route and first.transition
@@ -322,7 +323,7 @@ class Loop(Generic[C]):
         self._carry_out(self._scheduler.resume(self.now()))
 
     def _start_from(self, snapshot: Snapshot[C], start: Iterable[str]) -> None:
-        self._scheduler = Scheduler(self.policy, self._hooks.hooked_events, snapshot, start)
+        self._scheduler = Scheduler(self.policy, self._hooks.hooked_events, snapshot, start, is_error)
         self.snapshot = snapshot
         self._log = bound_log(self._log, self.id, self.machine.name)
         self.has_opened = True
@@ -339,8 +340,8 @@ class Loop(Generic[C]):
                 self.warn("reactor.later_error", error=error)
             return
         self.error = _raisable(error)
-        host_is_waiting = any(sender.awaits_its_write for sender in self._senders)
-        if not (host_is_waiting or self.waiters.has_conditions):
+        host_is_sending = any(sender.awaits_its_write for sender in self._senders)
+        if not (host_is_sending or self.waiters.host_is_waiting):
             self._block.cancel()
         self._stop()
 
@@ -348,7 +349,8 @@ class Loop(Generic[C]):
         """What to raise to a caller who finds the run closed: the error that ended it, if one did."""
         if self.error is None:
             return Closed(self._why_closed)
-        self._error_was_raised = True
+        if self._is_called_by_host():
+            self._error_was_raised = True
         return self.error
 
     def _stop(self) -> None:
@@ -374,7 +376,7 @@ class Loop(Generic[C]):
                 self._dispatch()
             await self.tasks.join(lambda task: self.warn("reactor.work_outlived_grace", work=task.token))
         finally:
-            self._driver.closed()
+            self._driver.on_closed()
             if self._writer:
                 await self._writer.close()
 
@@ -397,11 +399,11 @@ class Loop(Generic[C]):
             EventDeclined: No row took it. An error of its guard, update, hooks or callbacks is raised too.
             Closed: The run closed first.
         """
-        if self._hook_task and event.name not in self.policy.internal_events:
+        if self._hook_task and not self._passes_waiting_hooks(event):
             await self._avoid_deadlock()
         if self.closed:
             raise self.closed_error()
-        sender = _Sender(self._backend.new_event(), is_job=event.token is not None)
+        sender = _Sender(self._backend.new_event(), is_host=event.token is None and self._is_called_by_host())
         self._senders[sender] = None
         self.post(Envelope(event, origin, sender, None, next_token, context))
         try:
@@ -414,9 +416,12 @@ class Loop(Generic[C]):
             raise self.closed_error()
         return sender.snapshot
 
+    def _passes_waiting_hooks(self, event: Event) -> bool:
+        return event.name in self.policy.internal_events and self._scheduler.takes_internal_events
+
     def post(self, envelope: Envelope) -> None:
         """Queue an event, from any thread. It does nothing once the run has closed."""
-        if self.closed or self.call_on_loop_thread(self.post, envelope):
+        if self.closed or self.forward_from_other_thread(self.post, envelope):
             return
         self._carry_out(self._scheduler.post(envelope, self.now()))
         self._dispatch_soon()
@@ -436,9 +441,9 @@ class Loop(Generic[C]):
         if condition():
             return
         if not self.closed:
-            came_true = await self.waiters.until(condition)
+            came_true = await self.waiters.until(condition, is_host=self._is_called_by_host())
             # The last records of a closing run may make it true after all.
-            if came_true or (condition() and not self.error):
+            if came_true or (condition() and self.error is None):
                 return
         raise self.closed_error()
 
@@ -459,8 +464,15 @@ class Loop(Generic[C]):
                 await self.until(self.has_room)
 
     def is_called_from_hook(self) -> bool:
-        """Whether the caller is a hook or callback of the current event, or a task or thread of one."""
+        """Whether the caller is user code for the current event, or a task or thread started by that."""
+        if self._is_dispatching and threading.get_ident() == self._thread:
+            return True  # It is a guard or an update.
         return self._hook_task is not None and inherited_task() is self._hook_task
+
+    def _is_called_by_host(self) -> bool:
+        """Whether the caller is outside this run's own jobs and hooks, which a failure cancels."""
+        task = inherited_task()
+        return task is None or task.owner is not self.tasks
 
     async def _avoid_deadlock(self) -> None:
         """Raise if the caller is about to wait for the loop while the loop waits for the caller.
@@ -491,15 +503,18 @@ class Loop(Generic[C]):
         if deadline is not None:
             deadline += self._backend.time() - self.now()
         journal = None if self.journal is None else self.journal.child(token)
-        return Work(
-            self.id, token, journal, deadline, lambda: self.closed and token in self.snapshot.plan.jobs
-        )
+
+        def is_suspended() -> bool:
+            # When the host cancels every task, the job may hear of it before the dispatcher does.
+            return (self.closed or self.tasks.all_cancelled()) and token in self.snapshot.plan.jobs
+
+        return Work(self.id, token, journal, deadline, is_suspended)
 
     def reschedule(self) -> None:
         """The policy's answers about due events or deadlines have changed, so ask it again."""
         self._dispatch_soon()
 
-    def call_on_loop_thread(self, function: Callable[..., None], *args: Any) -> bool:
+    def forward_from_other_thread(self, function: Callable[..., None], *args: Any) -> bool:
         """If this is another thread, have the function called on the loop's own, and return True."""
         if threading.get_ident() == self._thread:
             return False
@@ -521,28 +536,32 @@ class Loop(Generic[C]):
         """Advance the scheduler and carry out its commands, until it has to wait. Then set the timer."""
         if not self._is_closing and (self._dispatcher is None or self.tasks.all_cancelled()):
             return  # The run is still opening, or is about to stop.
+        self._is_dispatching = True
         try:
-            writes = 0
-            while self._advance():
-                writes += 1
-                if writes == WRITES_BETWEEN_YIELDS and not self.closed:
-                    self._dispatch_soon()
-                    return
+            # Whichever task dispatches, guards, updates and the log see the context variables that hooks do.
+            self._hook_context.copy().run(self._advance)
         except BaseException as error:
             self.fail(error)
+        finally:
+            self._is_dispatching = False
         if not self.closed:
             # Deadlines move at every step. Waking early is harmless, so the timer only ever moves up.
             deadline = self._scheduler.next_deadline(before=self._timer_deadline)
             if deadline is not None:
                 self._set_timer(deadline)
 
-    def _advance(self) -> bool:
-        """Carry out one list of commands. True if it ended in an inline write, so more may follow."""
-        if self.error or (self.closed and not self._is_closing):
-            return False
-        before = self.snapshot
-        self._carry_out(self._scheduler.advance(self.now()))
-        return self.snapshot is not before
+    def _advance(self) -> None:
+        """Advance the scheduler, and again after each inline write, since that lets it go further."""
+        writes = 0
+        while self.error is None and (self._is_closing or not self.closed):
+            before = self.snapshot
+            self._carry_out(self._scheduler.advance(self.now()))
+            if self.snapshot is before:
+                return
+            writes += 1
+            if writes == WRITES_BETWEEN_YIELDS and not self.closed:
+                self._dispatch_soon()
+                return
 
     def _dispatch_soon(self) -> None:
         """Have the dispatcher task call `_dispatch`, once the caller has returned."""
@@ -561,7 +580,7 @@ class Loop(Generic[C]):
                 await self._wake_up.wait()
 
     def _dispatcher_ended(self, task: Task, _: None, error: BaseException | None) -> None:
-        if error:
+        if error is not None:
             self.fail(error)
         elif not self.closed:
             self._why_closed = "the run has stopped, because its tasks were cancelled from outside"
@@ -596,6 +615,7 @@ class Loop(Generic[C]):
                     self._hook_task = None
                 case DetachAfterHooks():
                     self._hook_task = None
+                    self.waiters.wake()  # The run is about to move on from the state that the event led to.
                 case LogDeclined():
                     self.warn("reactor.declined", state=str(command.state), trigger=str(command.event))
                 case Fail():
@@ -607,7 +627,7 @@ class Loop(Generic[C]):
             del self._senders[sender]
             sender.error = error
             sender.answered.set()
-        elif sender and error:  # It was cancelled while it waited.
+        elif sender and error is not None:  # It was cancelled while it waited.
             self.warn("reactor.sender_gone", trigger=str(envelope.event.name), error=error)
         self.waiters.wake()
 
@@ -633,11 +653,11 @@ class Loop(Generic[C]):
                 raise writer.failure(seq, error) from error
             self._written(write)
 
-        self._write_task = self.tasks.start("write", append, self.host_context, self._write_ended)
+        self._write_task = self.tasks.start("write", append, self._hook_context, self._write_ended)
 
     def _write_ended(self, task: Task, _: None, error: BaseException | None) -> None:
         self._write_task = None
-        if error:
+        if error is not None:
             self.fail(error)
         self._dispatch()
         if self.closed:
@@ -654,11 +674,7 @@ class Loop(Generic[C]):
         for listener in self._listeners:
             listener(taken, write.data)
         if self._log and self._logs_steps:
-            self._log_step(write.before.state, taken, self._driver.log_fields(write))
-
-    def _log_step(self, source: str, taken: Step[C], fields: dict[str, Any]) -> None:
-        # In the hooks' context variables, so that what a hook binds for structlog shows in the line.
-        self._hook_context.copy().run(log_step, self._log, source, taken, fields, self._log_data)
+            log_step(self._log, write.before.state, taken, self._driver.log_fields(write), self._log_data)
 
     # Jobs
 
@@ -669,14 +685,17 @@ class Loop(Generic[C]):
     def _job_ended(self, task: Task, event: Event | None, error: BaseException | None) -> None:
         if self._jobs.get(task.token) is task:
             del self._jobs[task.token]
-        if self._ends_the_run(task, error) or self.closed:
+        if self._handle_task_error(task, error) or self.closed:
             return
         outcome = event if error is None else error
-        self._carry_out(self._scheduler.job_ended(task.token, outcome, was_cancelled=task.cancelled))
+        try:
+            self._carry_out(self._scheduler.job_ended(task.token, outcome, was_cancelled=task.cancelled))
+        except BaseException as unexpected:  # Nobody awaits this task, so it must not be raised here.
+            self.fail(unexpected)
         self._dispatch()
 
-    def _ends_the_run(self, task: Task, error: BaseException | None) -> bool:
-        """Deal with the exceptions of a task that the scheduler has no use for. True if one is fatal."""
+    def _handle_task_error(self, task: Task, error: BaseException | None) -> bool:
+        """End the run on a fatal exception, and return True. Log one that comes too late for the table."""
         if error is None:
             return False
         if not is_error(error):
@@ -703,7 +722,7 @@ class Loop(Generic[C]):
 
         def ended(task: Task, ruling: Ruling | None, error: BaseException | None) -> None:
             self._hook_task_ended(task)
-            if not (self._ends_the_run(task, error) or self.closed or task.cancelled):
+            if not (self._handle_task_error(task, error) or self.closed or task.cancelled):
                 self._scheduler.before_hooks_finished(ruling or Ruling(command.event, error=error))
                 self._dispatch()
 
@@ -723,7 +742,7 @@ class Loop(Generic[C]):
 
     def _callbacks_ended(self, task: Task, _: None, error: BaseException | None) -> None:
         self._hook_task_ended(task)
-        if not (self._ends_the_run(task, error) or self.closed or task.cancelled):
+        if not (self._handle_task_error(task, error) or self.closed or task.cancelled):
             self._scheduler.callbacks_finished(error)
             self._dispatch()
 
@@ -735,8 +754,8 @@ class Loop(Generic[C]):
 
         def ended(task: Task, _: None, error: BaseException | None) -> None:
             self._hook_task_ended(task)
-            if not (self._ends_the_run(task, error) or self.closed or task.cancelled):
-                if error:  # Someone else cancelled the task before any hook could run.
+            if not (self._handle_task_error(task, error) or self.closed or task.cancelled):
+                if error is not None:  # Someone else cancelled the task before any hook could run.
                     self.warn("reactor.hook_failed", hook=task.token, error=error)
                 self._scheduler.after_hooks_finished(command.envelope)
                 self._dispatch()
@@ -772,7 +791,10 @@ class Loop(Generic[C]):
         now = max(self.now(), self._timer_deadline)  # uvloop's timers may ring a moment early.
         self._timer_deadline = math.inf
         self._cancel_timer = None
-        self._carry_out(self._scheduler.fire_timers(now))
+        try:
+            self._carry_out(self._scheduler.fire_timers(now))
+        except BaseException as error:
+            self.fail(error)
         self._dispatch_soon()
 
 
@@ -783,8 +805,6 @@ def _raisable(error: BaseException) -> BaseException:
     """
     if not isinstance(error, asyncio.CancelledError):
         return error
-    wrapped = RuntimeError(
-        "a hook, callback or job raised CancelledError, though Reactor had not cancelled it"
-    )
+    wrapped = RuntimeError("the run's own code raised CancelledError, though Reactor had not cancelled it")
     wrapped.__cause__ = error
     return wrapped

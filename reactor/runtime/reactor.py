@@ -230,8 +230,8 @@ class _MachineDriver:
     def is_at_rest(self, snapshot: Snapshot[Any]) -> bool:
         return True  # A plain machine's block does not wait for its work.
 
-    def opened(self) -> None:
+    def on_opened(self) -> None:
         pass
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         pass

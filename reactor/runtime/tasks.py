@@ -25,7 +25,7 @@ import anyio
 
 from reactor.runtime.backends import Backend, OneShotEvent
 
-Work = Callable[["Task"], Coroutine[Any, Any, Any]]
+TaskBody = Callable[["Task"], Coroutine[Any, Any, Any]]
 OnDone = Callable[["Task", Any, BaseException | None], None]
 
 _task: ContextVar["Task | None"] = ContextVar("reactor_task", default=None)
@@ -41,7 +41,7 @@ class Task:
     """
 
     __slots__ = (
-        "_inner", "_native", "_on_done", "_on_wait", "_outer", "_work",
+        "_inner", "_is_discarded", "_native", "_on_done", "_on_wait", "_outer", "_work",
         "cancelled", "done", "owner", "token",
     )  # fmt: skip
 
@@ -49,7 +49,7 @@ class Task:
         self,
         owner: "TaskSet",
         token: str,
-        work: Work,
+        work: TaskBody,
         context: Context,
         on_done: OnDone,
         on_wait: Callable[["Task"], None] | None,
@@ -58,6 +58,7 @@ class Task:
         self.token = token
         self.cancelled = False
         self.done = False
+        self._is_discarded = False  # Its coroutine was closed unfinished, as when its event loop is gone.
         self._work = work
         self._on_done = on_done
         self._on_wait = on_wait
@@ -85,9 +86,9 @@ class Task:
             if not self.cancelled:
                 with self._outer, self._inner:
                     result = await self._watch(self._work(self))
-        except (KeyboardInterrupt, GeneratorExit):  # The process or its event loop is ending.
-            raise
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or self._is_discarded:
+                raise  # The process or its event loop is ending.
             self._report(None, error)
         else:
             self._report(result, None)
@@ -146,9 +147,10 @@ class Task:
 
     def _on_thrown(self, error: BaseException) -> BaseException:
         """Begin the grace period if this exception is the task's cancellation. Returns what to throw in."""
-        if self._inner.shield or isinstance(error, GeneratorExit):
+        if isinstance(error, GeneratorExit):
+            self._is_discarded = True
             return error
-        if not isinstance(error, anyio.get_cancelled_exc_class()):
+        if self._inner.shield or not isinstance(error, anyio.get_cancelled_exc_class()):
             return error
         if not self.cancelled:
             if self.owner.all_cancelled():
@@ -197,7 +199,7 @@ class TaskSet:
     def start(
         self,
         token: str,
-        work: Work,
+        work: TaskBody,
         context: Context,
         on_done: OnDone,
         on_wait: Callable[[Task], None] | None = None,

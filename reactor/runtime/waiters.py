@@ -16,23 +16,23 @@ class Waiters:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._conditions: dict[OneShotEvent, Callable[[], object]] = {}
+        self._conditions: dict[OneShotEvent, tuple[Callable[[], object], bool]] = {}
         self._readers: dict[OneShotEvent, None] = {}
 
     @property
-    def has_conditions(self) -> bool:
-        """Whether any task is in `until`."""
-        return bool(self._conditions)
+    def host_is_waiting(self) -> bool:
+        """Whether a task of the host's is in `until`, and has not been woken."""
+        return any(is_host for _, is_host in self._conditions.values())
 
     @property
     def count(self) -> int:
         """How many tasks are in `until` or `changed`."""
         return len(self._conditions) + len(self._readers)
 
-    async def until(self, condition: Callable[[], object]) -> bool:
+    async def until(self, condition: Callable[[], object], *, is_host: bool) -> bool:
         """Wait for a condition. Returns True if it came true, and False if `release` ended the wait."""
         woken = self._backend.new_event()
-        self._conditions[woken] = condition
+        self._conditions[woken] = condition, is_host
         try:
             await woken.wait()
             return woken not in self._conditions
@@ -56,7 +56,7 @@ class Waiters:
 
     def wake(self) -> None:
         """Wake the tasks whose conditions are true now, and those in `changed`."""
-        for woken, condition in self._conditions.copy().items():
+        for woken, (condition, _) in self._conditions.copy().items():
             if condition():
                 del self._conditions[woken]
                 woken.set()

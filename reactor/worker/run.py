@@ -283,6 +283,7 @@ class Run:
                     self._scheduler.after_hooks_finished(command.envelope)
                 case Fail():
                     raise command.error
+        # `_write` has dropped the jobs that a step ended. These also include jobs that a Stop preempts.
         cancelled = [command.token for command in commands if isinstance(command, CancelJob)]
         if cancelled:
             self._orders.drop(lambda body: body.kind == "job" and body.token in cancelled)

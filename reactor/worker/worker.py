@@ -193,7 +193,7 @@ class Worker:
                 hooks, self._policy, event, transition, timeout, on_replace, self._hook_logger(session)
             )
             group.cancel_scope.cancel()
-        if ruling.cause:  # A live session would hand it to whoever checks the result.
+        if ruling.cause is not None:  # A live session would hand it to whoever checks the result.
             log_warning(self._log_for(session), "reactor.hook_failed", ruling.cause, hook="a before hook")
         return Report(
             event=None if ruling.event is event else pack(ruling.event),
@@ -222,7 +222,7 @@ class Worker:
             if not task.cancelled:
                 outcomes.append(event if error is None else error)
                 ended.set()
-            elif error:
+            elif error is not None:
                 log_warning(self._log_for(session), "reactor.cancelled_work_failed", error, work=body.token)
 
         async def watch_for_stall(_: Task) -> Event:

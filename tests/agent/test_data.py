@@ -28,6 +28,7 @@ from reactor import (
     Usage,
     UserMessage,
     after,
+    after_model,
     after_tool,
     before_model,
     before_tool,
@@ -244,3 +245,27 @@ def test_who_runs_a_tool_depends_neither_on_decorators_nor_on_having_its_source(
     with pytest.raises(BuildError, match=r"tool\(host=True\)"):
         tool(unclear)
     assert tool(unclear, host=True).run is None and tool(unclear, host=False).run
+
+
+async def test_a_model_that_changes_its_output_schema_changes_no_later_request():
+    seen = []
+
+    async def model(request):
+        seen.append(request.output_schema.pop("items"))
+        return Reply("[1]")
+
+    agent = Agent(model, output=list[int])
+    await agent.run("Go")
+    await agent.run("Go")
+    assert seen == [{"type": "integer"}] * 2
+
+
+async def test_a_reply_that_a_hook_changes_in_place_is_checked_again():
+    @after_model
+    def spoils(reply):
+        reply.blocks[0]["signature"] = object()
+
+    model = ScriptedModel(Reply("Hi", blocks=[{"signature": "x"}]))
+    result = await Agent(model, hooks=[spoils]).run("Go", journal=MemoryJournal())
+    assert (result.outcome, "object has no JSON form" in result.error) == ("failed", True)
+    assert [message.role for message in result.messages] == ["user"]

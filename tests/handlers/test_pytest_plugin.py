@@ -68,10 +68,9 @@ async def test_by_marker(session):
     assert (await (await session.send("Rest.")).result()).outcome == "done"
 
 async def test_the_next_test_is_on_real_time():
-    import time
-    began = time.monotonic()
-    await asyncio.sleep(0.02)
-    assert time.monotonic() - began > 0.005
+    # A virtual clock stands still unless every task waits.
+    began = asyncio.get_running_loop().time()
+    assert any(asyncio.get_running_loop().time() != began for _ in range(1_000_000))
 """
     run(tests, *options).assert_outcomes(passed=3)
 

@@ -435,3 +435,111 @@ def test_sync_tools_wait_neither_for_each_others_threads_nor_the_hosts(backend):
         return [status for result in results for status in statuses(result.messages)]
 
     assert anyio.run(main, backend=backend) == ["ok"] * 60
+
+
+# Guards and updates, which run while the loop dispatches
+
+
+async def test_an_update_that_raises_a_stray_cancellation_fails_only_its_own_event():
+    def update(t):
+        raise asyncio.CancelledError
+
+    machine = Machine.builder().initial("a").state("a").on("a", "bad", update=update).on("a", "good").build()
+    async with Reactor(machine) as r:
+        with pytest.raises(RuntimeError, match="CancelledError"):
+            await r.send("bad")
+        assert await r.send("good") == "a"
+
+
+async def test_an_update_sees_the_hosts_context_variables_and_what_it_sends_goes_first():
+    variable = contextvars.ContextVar("variable")
+    variable.set("host")
+
+    async def execute(t):
+        variable.set("job")
+        r.send_nowait("outer")
+        return "done"
+
+    def note(t):
+        if t.event == "done":
+            r.send_nowait("inner")
+        return (*t.context, (t.event, variable.get()))
+
+    builder = Machine.builder().initial("a").state("a", execute=execute).state("b")
+    builder.on("a", "done", "b", update=note).on("b", ("inner", "outer"), update=note)
+    async with Reactor(builder.build(), context=()) as r:
+        await r.wait_for("b")
+    assert r.context == (("done", "host"), ("inner", "host"), ("outer", "host"))
+
+
+class Falsy(Exception):
+    """As an exception that holds an empty list of problems may be."""
+
+    def __len__(self):
+        return 0
+
+
+async def test_an_exception_that_is_falsy_is_still_an_exception():
+    def hook(t):
+        raise Falsy
+
+    with pytest.raises(Falsy):
+        async with Reactor(Machine("a", {("a", "go"): "b", ("b", "go"): "a"}), hooks=[before(hook)]) as r:
+            await r.send("go")
+    assert r.state == "a"
+
+
+# Waits that must end
+
+
+async def test_an_error_that_ends_the_run_reaches_the_host_even_if_a_job_waits_on_the_run(clock):
+    async def execute(t):
+        await r.wait_for()
+
+    builder = Machine.builder().initial("a").state("a", execute=execute).state("over", final=True)
+    with pytest.raises(ZeroDivisionError):
+        async with Reactor(builder.on("a", "bad", "over", update=lambda t: 1 / 0).build()) as r:
+            await asyncio.sleep(1)
+            r.send_nowait("bad")
+            await asyncio.sleep(99)
+    assert clock.now == 1
+
+
+async def test_wait_for_sees_a_state_whose_slow_observer_an_interrupt_overtakes(clock):
+    machine = Machine("a", {("a", "go"): "b", ("b", "interrupt"): "a"})
+    async with Reactor(machine, hooks=[after(lambda t: asyncio.sleep(9), event="go")]) as r:
+        r.send_nowait("go")
+        asyncio.get_running_loop().call_later(1, r.interrupt)
+        assert (await r.wait_for("b"), clock.now) == ("b", 1)
+
+
+async def test_a_call_still_times_out_if_providing_its_result_was_cancelled(clock):
+    by_host = tool(wait, host=True, timeout=10)
+    hooks = [after_tool(lambda result: asyncio.sleep(30))]
+    async with Agent(
+        ScriptedModel(call("wait", "c", seconds=1), "Done"), tools=[by_host], hooks=hooks
+    ).session() as session:
+        turn = await session.send("Go")
+        await asyncio.sleep(1)
+        with anyio.move_on_after(1):
+            await session.provide("c", "late")
+        assert (statuses((await turn.result()).messages), clock.now) == (["timeout"], 10)
+
+
+async def test_a_stops_own_hook_that_waits_on_the_session_does_not_hold_the_stop_up(clock):
+    hook = before(lambda t: session.notify("Stopped."), event="interrupt")
+    with capture_logs() as lines:
+        async with Agent(ScriptedModel("Hi", delay=9), hooks=[hook]).session() as session:
+            turn = await session.send("Go")
+            session.interrupt()
+            assert ((await turn.result()).outcome, clock.now) == ("interrupted", 0)
+    assert any("cannot wait for the loop" in line.get("exception", "") for line in lines)
+
+
+async def test_a_generator_exit_from_a_tool_ends_the_run_at_once(clock):
+    async def odd() -> str:
+        raise GeneratorExit
+
+    with pytest.raises(GeneratorExit):
+        await Agent(ScriptedModel(call("odd")), tools=[odd]).run("Go")
+    assert clock.now == 0

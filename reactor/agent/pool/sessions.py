@@ -140,7 +140,7 @@ class Sessions(Generic[OutputT]):
                 entry.release()
             # It is closing, or failed to open. Once it has gone, a new entry can take its place.
             await entry.gone.wait()
-            if entry.error and not entry.opened:
+            if entry.error is not None and not entry.opened:
                 raise entry.error
 
     def _check_open(self) -> None:
@@ -197,8 +197,8 @@ class Sessions(Generic[OutputT]):
             try:
                 await self._stop()
             except BaseException as raised:
-                error = error or raised
-        if error:
+                error = raised if error is None else error
+        if error is not None:
             raise error
 
     async def _drain(self) -> None:
@@ -264,7 +264,7 @@ class Sessions(Generic[OutputT]):
 
         if isinstance(error, asyncio.CancelledError):
             error = Closed("the session's task was cancelled from outside")
-        if error:
+        if error is not None:
             entry.error = error
             # A writer that was fenced off stands down. One that was kept out waits for its turn.
             fenced = entry.opened and isinstance(error, JournalConflict)

@@ -52,7 +52,7 @@ def check(
         bounds: How far to look.
         invariants: Called after every step with the run, as a `Saved`. One fails by returning False or
             raising.
-        resting: States that are meant to wait for ever. An initial state with no work is one already.
+        resting: States that are meant to wait forever. An initial state with no work is one already.
         context: A plain machine's initial context. With this, `events` or `invariants`, its own guards
             and updates are run too.
         events: For a plain machine, events with samples of their data.

@@ -1,4 +1,6 @@
+import asyncio
 import dataclasses
+import random
 
 import anyio
 import pytest
@@ -205,3 +207,18 @@ async def test_a_block_that_ends_at_a_childs_approval_lets_its_other_calls_finis
     async with agent.session(journal=MemoryJournal(), deps=deps) as session:
         await session.send("Go")
     assert (clock.now, deps, len(session.approvals)) == (10, ["started", "ended"], 1)
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_a_child_goes_on_after_every_task_was_cancelled_in_any_order(seed, clock):
+    journal, agent = MemoryJournal(), boss(boss(clerk(delay=5), name="middle"))
+    others = asyncio.all_tasks()
+    host = asyncio.create_task(agent.run("go", deps=[], journal=journal))
+    await asyncio.sleep(17)  # The clerk has paid, and is writing its answer.
+    tasks = sorted(asyncio.all_tasks() - others, key=lambda task: task.get_name())
+    for task in random.Random(seed).sample(tasks, len(tasks)):
+        task.cancel()
+    await asyncio.wait([host])
+
+    async with agent.session(deps=[], journal=journal) as session:
+        assert (await session.turn.result()).text == "paid"
