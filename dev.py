@@ -69,6 +69,8 @@ def main(task=None, *arguments):
         sys.exit(__doc__)
     groups, commands = TASKS[task]
     install(groups)
+    if task == "test":  # The tests start hundreds of Pythons, and each would compile Reactor anew.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for command in commands:
         run([*command, *arguments])
 

@@ -1,13 +1,18 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from tests.samples import ROOT, run_samples, samples
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+SLOW = {"checking.md", "simulation.md"}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=pytest.mark.exhaustive) if Path(page).name in SLOW else page for page in PAGES],
+)
 def test_every_sample_on_the_page_runs(page, tmp_path):
     found = samples(page)
     for sample in found:

@@ -103,11 +103,11 @@ async def _review_reply(spec: AgentSpec, context: JobContext, request: ModelRequ
                 agent.limits.hook_timeout,
                 RunContext(context),
             )
-        except HookFailure as failure:
+            reply = validation.reply(reply, "the hooks' reply")  # One may have changed it in place.
+        except (HookFailure, DataError) as failure:
             return Event("failed", Stop(reason=describe(failure), instead_of=_event_name(reply)))
         if isinstance(verdict, Abort):
             return _aborted(verdict, instead_of=_event_name(reply))
-        reply = validation.reply(reply, "the hooks' reply")  # One may have changed it in place.
         if verdict:
             return Event("denied", Denial(_event_name(reply), reason_of(verdict), reply))
 

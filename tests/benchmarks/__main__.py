@@ -29,7 +29,7 @@ PACKAGES = [
 ]
 COLUMNS = {
     "μs a tool round": ("rounds", 100, ["bare", "tasks", "reactor", "reactor-journal", *PEER_AGENTS]),
-    "μs an event": ("events", 20_000, ["bare", "queue", "reactor", "reactor-awaiting", *PEER_MACHINES]),
+    "μs an event": ("events", 20_000, ["bare", "queue", "reactor", *PEER_MACHINES]),
     "KB a live session": ("sessions", 1000, ["tasks", "reactor", *PEER_AGENTS]),
     "ms to import": ("imports", 3, ["base", "reactor", "burr", "langgraph", "openai-agents", "pydantic-ai"]),
 }
@@ -63,8 +63,7 @@ def targets(best):
         ("the same, with a file journal", of["rounds", "reactor-journal"] / of["rounds", "tasks"], 2.5),
         ("round 10,000 against round 500: time", growth("round_at", "reactor-journal", 500, 10_000), 1.25),
         ("the same: journal bytes a round", growth("journal_size", "reactor-journal", 500, 10_000), 1.1),
-        ("an event, against the `queue` floor", of["events", "reactor"] / of["events", "queue"], 3),
-        ("the same, with hooks that await", of["events", "reactor-awaiting"] / of["events", "queue"], 3),
+        ("an event with async hooks, against `queue`", of["events", "reactor"] / of["events", "queue"], 3),
         ("a live session, against the lightest peer's", of["sessions", "reactor"] / lightest, 1),
         ("`import reactor`, against its dependencies", of["imports", "reactor"] / of["imports", "base"], 1.5),
         ("a 1 MB stream against 100 KB: time a chunk", growth("stream_time", "reactor", 10**5, 10**6), 1.25),

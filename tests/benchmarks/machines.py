@@ -93,18 +93,10 @@ async def statemachine_machine() -> Send:
     return Machine().send
 
 
-async def reactor_machine(awaiting: bool = False) -> Send:
+async def reactor_machine() -> Send:
     import reactor
 
-    async def counts_before(transition: object) -> None:
-        counts["before"] += 1
-
-    async def counts_after(transition: object) -> None:
-        counts["after"] += 1
-
-    # A hook with an `await` in it also pays for the cancel scope that holds its timeout.
-    first, last = (lambda _: before(), lambda _: after()) if awaiting else (counts_before, counts_after)
-    hooks = [reactor.before(first), reactor.after(last)]
+    hooks = [reactor.before(lambda _: before()), reactor.after(lambda _: after())]
     return (await blocks.enter_async_context(reactor.Reactor(reactor.FIVE_ROWS, hooks=hooks))).send
 
 
@@ -112,7 +104,6 @@ MACHINES = {
     "bare": bare_machine,
     "queue": queue_machine,
     "reactor": reactor_machine,
-    "reactor-awaiting": lambda: reactor_machine(awaiting=True),
     "transitions": transitions_machine,
     "python-statemachine": statemachine_machine,
 }

@@ -29,6 +29,7 @@ def test_the_coding_agent_is_sent_back_denied_and_compacted_on_its_way_to_a_fix(
     assert lines[-1] == "done in 6 steps"
 
 
+@pytest.mark.exhaustive
 def test_the_coding_agent_takes_a_real_model_and_asks_about_a_file_outside_src():
     writes = [
         ("write_file", {"path": path, "text": "from statistics import median"})
@@ -50,6 +51,7 @@ def test_the_graph_loops_back_once_and_goes_on_from_its_journal(tmp_path):
     assert run("plan_build_review.py", "--journal", journal).stdout.splitlines() == whole[2:]
 
 
+@pytest.mark.exhaustive
 def test_the_graph_takes_a_real_model_and_gives_up_after_three_builds():
     with StrictServer(PLAN, *["pass", REJECTED] * 3) as server:
         done = run("plan_build_review.py", "--model", "openai:test", **server.environment)

@@ -8,7 +8,7 @@ from reactor.testing import ScriptedModel
 from reactor_handlers.children import as_execute
 from reactor_handlers.hooks import permissions, verifier
 from tests.handlers.children.test_as_execute import around, finish
-from tests.handlers.children.test_as_tool import clerk
+from tests.handlers.children.test_as_tool import one_round
 
 
 @pytest.fixture
@@ -28,5 +28,9 @@ async def test_a_sync_check_does_not_wait_for_a_shared_thread(no_shared_thread_i
 
 
 async def test_a_sync_approver_does_not_wait_for_a_shared_thread(no_shared_thread_is_free):
-    execute = as_execute(clerk(hooks=[permissions()]), "go", "done", deps=[], approver=lambda approval: True)
+    async def pay() -> str:
+        return "paid"
+
+    clerk = Agent(one_round("pay"), tools=[pay], hooks=[permissions()])
+    execute = as_execute(clerk, "go", "done", approver=lambda approval: True)
     assert await finish(around(execute, timeout=20)) == ["done", "paid"]

@@ -38,6 +38,7 @@ def test_an_idempotent_tool_is_run_again(run):
 
 @pytest.mark.parametrize("when", ["during", "after"])
 @pytest.mark.parametrize("write", [1, 2, 3])
+@pytest.mark.exhaustive
 def test_a_second_kill_during_recovery_still_leaves_exactly_one_result(run, when, write):
     run("killer", "kill", killed=True)
     run("killer", when, write, killed=True)

@@ -88,6 +88,7 @@ async def test_a_forked_child_does_not_keep_the_lock(path):
         child.join()
 
 
+@pytest.mark.exhaustive
 async def test_a_cut_at_any_byte_opens_as_a_prefix(path):
     whole, content = load(path).messages, path.read_bytes()
     for size in range(len(content)):
@@ -159,6 +160,7 @@ async def test_changing_a_limit_does_not_spoil_history(path):
     assert [result.outcome for result in load(path).results] == ["done", "max_steps", "done"]
 
 
+@pytest.mark.exhaustive
 async def test_the_journal_grows_linearly_over_ten_thousand_rounds():
     async def instant():
         return "ok"

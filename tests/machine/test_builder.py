@@ -69,6 +69,7 @@ def mypy_says(folder, program):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
+@pytest.mark.exhaustive
 def test_a_machine_or_agent_needs_no_annotation_under_mypy(tmp_path):
     said = mypy_says(
         tmp_path,
@@ -80,6 +81,7 @@ def test_a_machine_or_agent_needs_no_annotation_under_mypy(tmp_path):
     assert said.startswith("Success"), said
 
 
+@pytest.mark.exhaustive
 def test_replies_take_lists_and_updates_narrow_by_kind_under_mypy(tmp_path):
     said = mypy_says(
         tmp_path,
@@ -95,6 +97,7 @@ def test_replies_take_lists_and_updates_narrow_by_kind_under_mypy(tmp_path):
     assert said.startswith("Success"), said
 
 
+@pytest.mark.exhaustive
 def test_the_contexts_type_flows_to_callbacks_under_mypy(tmp_path):
     said = mypy_says(
         tmp_path,

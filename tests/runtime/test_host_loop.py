@@ -67,7 +67,13 @@ FACTORIES = {
 }
 
 
-@pytest.fixture(params=FACTORIES)
+@pytest.fixture(
+    params=[
+        "default",
+        "eager",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("old style", "wrapping")),
+    ]
+)
 def factory(request):
     if request.param == "eager" and sys.version_info < (3, 12):
         pytest.skip("eager tasks need Python 3.12 or later")

@@ -109,6 +109,7 @@ def run_chat(server, said, *arguments):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_piped_line_answers_an_approval_only_if_it_is_yes_or_no(server, tmp_path):
     server.script = [WRITE, "Done."] * 4
     done = run_chat(server, "One\nY\nTwo\nno\nThree\nFour\n", "--mcp", NOTES, "--journal", tmp_path / "j")
@@ -116,6 +117,7 @@ def test_a_piped_line_answers_an_approval_only_if_it_is_yes_or_no(server, tmp_pa
     assert said_to(server) == ["One", "Two", "Three", "Four"] and done.stderr.count("--yes") == 2
 
 
+@pytest.mark.exhaustive
 def test_yes_runs_every_call_and_two_servers_may_share_names(server, tmp_path):
     server.script = [Answer(calls=[("server2_write_note", {"text": "milk"})]), "Done."]
     run_chat(server, "Go", "--mcp", NOTES, "--mcp", NOTES, "--yes", "--journal", tmp_path / "j")
@@ -169,6 +171,7 @@ def test_ctrl_c_ends_the_turn_and_not_the_program_or_its_mcp_server(server, tmp_
     assert (said_to(server), server.refused) == (["A story", "Note it", "Do note it"], [])
 
 
+@pytest.mark.exhaustive
 def test_a_question_that_stood_when_the_program_was_killed_is_asked_again(server, tmp_path):
     server.script = [Failure(400, {"message": "Not that."}), WRITE, "Noted."]
     arguments = ["--mcp", NOTES, "--journal", tmp_path / "j"]
@@ -182,6 +185,7 @@ def test_a_question_that_stood_when_the_program_was_killed_is_asked_again(server
     assert statuses_in(tmp_path / "j") == ["ok", "ok"]
 
 
+@pytest.mark.exhaustive
 def test_the_manuals_commands_run(server, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     run_samples(samples("docs/chat.md"), tmp_path, **server.environment, PATH=path)

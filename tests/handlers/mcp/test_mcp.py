@@ -187,6 +187,7 @@ def test_a_server_that_dies_mid_call_gives_an_error_result_and_the_next_call_wor
     assert (added.status, added.text) == ("ok", "4")
 
 
+@pytest.mark.exhaustive
 async def test_a_server_that_dies_between_calls_costs_no_call(tmp_path):
     async with MCPConnection([sys.executable, SERVER, tmp_path]) as server:
         [first] = await results(server, call("pid"))
@@ -197,6 +198,7 @@ async def test_a_server_that_dies_between_calls_costs_no_call(tmp_path):
 
 
 @pytest.mark.parametrize("era", ["new", "old"])
+@pytest.mark.exhaustive
 async def test_an_http_server_that_dies_mid_call_is_used_again_once_it_is_back(tmp_path, era):
     port = free_port()
     async with contextlib.AsyncExitStack() as stack:

@@ -94,6 +94,7 @@ HOWS = pytest.mark.parametrize("how", ["interrupted", "timeout", "crash"])
 
 
 @HOWS
+@pytest.mark.exhaustive
 async def test_after_a_stop_at_any_chunk_the_next_request_is_accepted(server, agents, api, how, skip_time):
     for step, answer in enumerate(TURN):
         for upto in range(chunk_count(api, answer)):
@@ -104,6 +105,7 @@ async def test_after_a_stop_at_any_chunk_the_next_request_is_accepted(server, ag
 
 
 @HOWS
+@pytest.mark.exhaustive
 async def test_after_a_stop_in_any_tool_or_hook_the_next_request_is_accepted(
     server, agents, api, how, skip_time
 ):

@@ -62,6 +62,7 @@ async def test_a_store_stays_connected_until_its_last_block_ends(make):
 
 
 @pytest.mark.parametrize("kind", ["folder", "sqlite", "postgres"])
+@pytest.mark.exhaustive
 def test_killing_the_host_under_load_loses_no_message_and_starts_no_tool_twice(kind, request):
     counts, faults = kills.run(4, request.getfixturevalue("conninfo") if kind == "postgres" else kind)
     assert faults == []

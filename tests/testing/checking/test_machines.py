@@ -160,6 +160,7 @@ def test_a_sample_of_an_unknown_event_is_refused():
 
 
 @given(st.sets(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1))
+@pytest.mark.exhaustive
 def test_a_cycle_is_found_exactly_when_working_states_can_reach_one(arcs):
     rows = [Row(f"s{a}", f"to{b}", f"s{b}") for a, b in sorted(arcs)]
     table = machine(rows, *(State(row.source, execute=never) for row in rows))

@@ -22,6 +22,7 @@ def digest(seed):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.exhaustive
 def test_a_share_of_the_seeds_pass(name):
     assert explore(SCENARIOS[name], runs=200).check().runs == 200
 

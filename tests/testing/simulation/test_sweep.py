@@ -43,6 +43,7 @@ def every_run(scenario, agent=None, **options):
 
 
 @pytest.mark.parametrize(("name", "every"), [("plain", 1), ("parallel", 1), ("hooked", 3)])
+@pytest.mark.exhaustive
 def test_the_loop_keeps_every_promise(name, every):
     assert sweep(SCENARIOS[name], every=every).check().runs > 300
 
