@@ -11,6 +11,7 @@ def main():
     seconds = time.perf_counter() - began
     report.check()
     print(report.bounds)
+    print(f"{report.scheduler_states:,} states of the scheduler")
     print(f"{report.states:,} states and {report.steps:,} steps in {seconds:.1f} s (target: under 60 s)")
 
 

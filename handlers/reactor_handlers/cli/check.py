@@ -21,6 +21,7 @@ _BOUND_HELP = {
     "crashes": "Crashes in an agent's run.",
     "events": "Events in a run of a machine's own guards.",
     "states": "States to visit before giving up.",
+    "faults": "Disturbances in one run of the scheduler.",
 }
 
 

@@ -31,6 +31,14 @@ def test_check_takes_the_stock_agent_by_default(reactor):
     )
 
 
+def test_check_walks_the_scheduler_further_with_more_faults(reactor):
+    def states(faults):
+        done = reactor("check", "--turns", "1", "--steps", "2", "--calls", "1", "--faults", faults, "--json")
+        return json.loads(done.stdout)["scheduler_states"]
+
+    assert 0 < states("0") < states("1")
+
+
 def test_check_needs_none_of_a_files_functions(reactor):
     assert reactor("check", FILE).exit_code == 0
 
