@@ -109,9 +109,9 @@ class LocalJobContext:
     async def ask(self, approval: Approval) -> str | None:
         while True:
             call = calls.find(self.conversation, approval.via or "")
-            for answer in call.answers:
-                if answer.id == approval.id:
-                    return answer.reason
+            answer = calls.answer_to(call, approval.id)
+            if answer is not None:
+                return answer.reason
             # After a restart it may have been asked already.
             if any(asked.id == approval.id for asked, _ in call.asks):
                 await self.session.loop.waiters.changed()

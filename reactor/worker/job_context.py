@@ -84,9 +84,9 @@ class RemoteJobContext:
     async def ask(self, approval: Approval) -> str | None:
         while True:
             call = calls.find(self.conversation, approval.via or "")
-            for answer in call.answers:
-                if answer.id == approval.id:
-                    return answer.reason
+            answer = calls.answer_to(call, approval.id)
+            if answer is not None:
+                return answer.reason
             if approval.id not in (asked.id for asked in self.conversation.approvals):
                 await self.report(Event("approval_needed", approval))
                 continue

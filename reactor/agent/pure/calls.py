@@ -29,6 +29,11 @@ def result_for(call: ToolCall, status: Status, text: str) -> ToolResult:
     return ToolResult(call.id, text, status, call.name)
 
 
+def answer_to(call: Call, approval_id: str) -> Answer | None:
+    """The answer to an approval that a running call has asked for, if one has come."""
+    return next((answer for answer in call.answers if answer.id == approval_id), None)
+
+
 def find(c: Conversation, call_id: str) -> Call:
     """The call of the open batch that has this id. Raises `ValueError` if there is none."""
     for call in c.calls:
